@@ -1,0 +1,141 @@
+//! The description of one collective call, which every rank of a group must give alike.
+
+use std::fmt;
+
+use rankbook_events::CollectiveOp;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+/// How the ranks' values are combined, element by element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Reduce {
+    /// Integers wrap.
+    Sum,
+    /// The sum divided by the number of ranks. For integers it is exact, and rounded toward zero.
+    Mean,
+    /// NaN if any value is NaN.
+    Min,
+    /// NaN if any value is NaN.
+    Max,
+    /// Integers wrap.
+    Prod,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Element {
+    U8,
+    U32,
+    I16,
+    I32,
+    I64,
+    Bf16,
+    F16,
+    F32,
+    F64,
+}
+
+impl Element {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::U8 => 1,
+            Self::I16 | Self::Bf16 | Self::F16 => 2,
+            Self::U32 | Self::I32 | Self::F32 => 4,
+            Self::I64 | Self::F64 => 8,
+        }
+    }
+}
+
+/// A collective, and what it does to the buffer. Block r is the r-th of N equal parts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Op {
+    AllReduce(Reduce),
+    Broadcast {
+        root: usize,
+    },
+    /// Rank r fills block r, and gets the other blocks.
+    AllGather,
+    /// Rank r gets its result in block r. The other blocks are then unspecified.
+    ReduceScatter(Reduce),
+    /// Block j of rank i becomes block i of rank j.
+    AllToAll,
+    Barrier,
+}
+
+impl Op {
+    pub fn kind(self) -> CollectiveOp {
+        match self {
+            Self::AllReduce(_) => CollectiveOp::AllReduce,
+            Self::Broadcast { .. } => CollectiveOp::Broadcast,
+            Self::AllGather => CollectiveOp::AllGather,
+            Self::ReduceScatter(_) => CollectiveOp::ReduceScatter,
+            Self::AllToAll => CollectiveOp::AllToAll,
+            Self::Barrier => CollectiveOp::Barrier,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Call {
+    pub op: Op,
+    pub element: Element,
+    /// The shape of one rank's input.
+    pub shape: Vec<usize>,
+    /// What rankbook itself makes the call for, such as `trainer.evaluate`. Empty in the user's own calls.
+    pub purpose: String,
+    /// The training step that the call is a part of.
+    pub step: Option<u64>,
+}
+
+impl Call {
+    pub fn new(op: Op, element: Element, shape: &[usize]) -> Self {
+        Self { op, element, shape: shape.to_vec(), purpose: String::new(), step: None }
+    }
+
+    pub fn barrier() -> Self {
+        Self::new(Op::Barrier, Element::U8, &[0])
+    }
+
+    /// The size of the call's buffer in a group of `ranks`.
+    pub fn buffer_bytes(&self, ranks: usize) -> usize {
+        let input = self.shape.iter().product::<usize>() * self.element.bytes();
+        if self.op == Op::AllGather { input * ranks } else { input }
+    }
+
+    /// Checks the arguments against a group of `ranks`.
+    pub fn check(&self, ranks: usize) -> Result<()> {
+        let refuse = |rule: String| Err(Error::BadArgument { op: self.op.kind(), rule });
+        match (self.op, self.shape.first()) {
+            (Op::Broadcast { root }, _) if root >= ranks => {
+                refuse(format!("root is {root}, but it must be below the number of ranks, {ranks}"))
+            }
+            (Op::AllGather | Op::ReduceScatter(_) | Op::AllToAll, None) => {
+                refuse("the tensor is a scalar, but it needs a dimension 0; add one with unsqueeze(0)".to_owned())
+            }
+            (Op::ReduceScatter(_) | Op::AllToAll, Some(rows)) if rows % ranks != 0 => refuse(format!(
+                "dimension 0 of the shape {:?} is {rows}, but it must be a multiple of the number of ranks, {ranks}",
+                self.shape
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.op.kind())?;
+        match self.op {
+            Op::AllReduce(reduce) | Op::ReduceScatter(reduce) => write!(f, "({reduce:?})")?,
+            Op::Broadcast { root } => write!(f, "(root {root})")?,
+            _ => {}
+        }
+        if self.op != Op::Barrier {
+            write!(f, " {} {:?}", format!("{:?}", self.element).to_lowercase(), self.shape)?;
+        }
+        if !self.purpose.is_empty() {
+            write!(f, " for {}", self.purpose)?;
+        }
+        self.step.map_or(Ok(()), |step| write!(f, " at step {step}"))
+    }
+}

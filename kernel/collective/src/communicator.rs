@@ -1,0 +1,77 @@
+//! One rank's end of all its groups.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use rankbook_events::{Collective, Lane};
+
+use crate::lane::LaneEnd;
+use crate::{Backend, Buffer, Call, Element, Group, Monitor, Op, Pending, Result};
+
+pub struct Communicator {
+    world: Group,
+    backend: &'static str,
+    lanes: [LaneEnd; 2],
+    monitor: Arc<Monitor>,
+    highest_group: AtomicU32,
+}
+
+impl Communicator {
+    /// `connect` gives this rank's end of each lane.
+    pub fn new(rank: usize, size: usize, mut connect: impl FnMut(Lane) -> Result<Box<dyn Backend>>) -> Result<Self> {
+        let monitor = Arc::new(Monitor::default());
+        let (model, buckets) = (connect(Lane::Model)?, connect(Lane::Buckets)?);
+        Ok(Self {
+            world: Group::world(rank, size),
+            backend: model.name(),
+            lanes: [
+                LaneEnd::new(Lane::Model, model, monitor.clone()),
+                LaneEnd::new(Lane::Buckets, buckets, monitor.clone()),
+            ],
+            monitor,
+            highest_group: AtomicU32::new(0),
+        })
+    }
+
+    pub fn world(&self) -> &Group {
+        &self.world
+    }
+
+    pub fn backend(&self) -> &'static str {
+        self.backend
+    }
+
+    pub fn monitor(&self) -> &Monitor {
+        &self.monitor
+    }
+
+    /// Makes a call and waits for it. Calls that were started on this lane must have been awaited.
+    pub fn run(&self, lane: Lane, group: &Group, call: &Call, buffer: &mut dyn Buffer) -> Result<Collective> {
+        self.lanes[lane as usize].run(group, call, buffer)
+    }
+
+    /// Starts a call, which runs after those started before it on this lane.
+    pub fn start<B: Buffer + 'static>(&self, lane: Lane, group: &Group, call: Call, buffer: B) -> Pending<B> {
+        self.lanes[lane as usize].start(group.clone(), call, buffer)
+    }
+
+    /// Forms a group of the ranks that give this `color`. It is itself a collective, whose timing is returned.
+    pub fn split(&self, group: &Group, color: i64) -> Result<(Group, Collective)> {
+        let mut table = vec![[0_i64; 2]; group.size()];
+        table[group.rank()] = [color, self.highest_group.load(Ordering::SeqCst).into()];
+        let call = Call { purpose: "split".to_owned(), ..Call::new(Op::AllGather, Element::I64, &[2]) };
+        let timing = self.run(Lane::Model, group, &call, &mut table)?;
+        let number = table.iter().map(|[_, highest]| *highest as u32).max().unwrap_or(0) + 1;
+        self.highest_group.store(number, Ordering::SeqCst);
+        Ok((group.part(number, |rank| table[rank][0] == color), timing))
+    }
+
+    /// Forgets every unfinished call, so that a later one can never pair with it. Groups stay valid.
+    ///
+    /// Every rank must do this while no rank is in a call, and before any rank makes another.
+    pub fn reset(&self) -> Result<()> {
+        self.lanes.iter().try_for_each(LaneEnd::reset)?;
+        self.monitor.mend();
+        Ok(())
+    }
+}

@@ -1,0 +1,24 @@
+//! Process groups on plain buffers.
+//!
+//! A [`Communicator`] is one rank's end. It checks, times and orders calls, and a [`Backend`] moves the bytes.
+//! Every call works in place on one buffer that holds the whole array, as NCCL's and MPI's in-place forms do.
+//!
+//! No tensors here: `rankbook-train` lends their memory through [`Buffer`].
+
+mod backend;
+mod call;
+mod combine;
+mod communicator;
+mod error;
+mod group;
+mod lane;
+mod monitor;
+pub mod shm;
+
+pub use backend::{Backend, Buffer, Memory};
+pub use call::{Call, Element, Op, Reduce};
+pub use communicator::Communicator;
+pub use error::{Error, Result};
+pub use group::Group;
+pub use lane::Pending;
+pub use monitor::{Departure, Monitor};

@@ -1,0 +1,128 @@
+//! Collectives among the processes of one host, through a bounded, anonymous piece of shared memory.
+//!
+//! Each collective is a series of rounds ([`exchange`]), so that an array of any size passes through fixed slots.
+
+mod exchange;
+mod region;
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use crate::combine::combine;
+use crate::{Backend, Call, Communicator, Error, Group, Memory, Monitor, Op, Reduce, Result};
+use exchange::{Exchange, Mailbox};
+use region::{Region, SLOT_BYTES};
+
+/// Up to this many bytes from all ranks together, one round beats two rounds with less to add up.
+const ONE_ROUND_BYTES: usize = 64 << 10;
+
+/// Makes the file that the ranks share. It has no name, so it is gone when they are.
+pub fn create_memory() -> std::io::Result<OwnedFd> {
+    Ok(rustix::fs::memfd_create("rankbook", rustix::fs::MemfdFlags::CLOEXEC)?)
+}
+
+/// Joins `size` ranks that all pass the same, new `memory`.
+pub fn connect(memory: impl AsFd, rank: usize, size: usize) -> Result<Communicator> {
+    let region = Region::map(memory.as_fd(), size).map_err(|error| {
+        Error::Backend(format!("cannot map {} MiB of shared memory: {error}", Region::bytes(size).div_ceil(1 << 20)))
+    })?;
+    let region = Arc::new(region);
+    Communicator::new(rank, size, |lane| Ok(Box::new(Mailbox::new(region.clone(), lane, rank))))
+}
+
+impl Backend for Mailbox {
+    fn name(&self) -> &'static str {
+        "shm"
+    }
+
+    fn run(&mut self, group: &Group, call: &Call, memory: Memory<'_>, monitor: &Monitor) -> Result<()> {
+        let Memory::Host(bytes) = memory;
+        let mut exchange = self.exchange(group, call, monitor);
+        if bytes.is_empty() {
+            exchange.post(|_| {})?;
+            return exchange.collect(0..0, |_| {});
+        }
+        match call.op {
+            Op::AllReduce(reduce) => all_reduce(&mut exchange, reduce, bytes),
+            Op::Broadcast { root } => broadcast(&mut exchange, root, bytes),
+            Op::AllGather => all_gather(&mut exchange, bytes),
+            Op::ReduceScatter(reduce) => scatter(&mut exchange, bytes, |bytes, at, parts| {
+                let start = bytes.len() / group.size() * group.rank() + at;
+                combine(call.element, reduce, &mut bytes[start..][..parts[0].len()], parts);
+            }),
+            Op::AllToAll => scatter(&mut exchange, bytes, |bytes, at, parts| {
+                for (block, part) in bytes.chunks_mut(bytes.len() / group.size()).zip(parts) {
+                    put(&mut block[at..], part);
+                }
+            }),
+            Op::Barrier => unreachable!("a barrier has no bytes"),
+        }
+    }
+
+    fn reset(&mut self) -> Result<()> {
+        self.clear();
+        Ok(())
+    }
+}
+
+fn put(destination: &mut [u8], source: &[u8]) {
+    destination[..source.len()].copy_from_slice(source);
+}
+
+fn all_reduce(exchange: &mut Exchange<'_>, reduce: Reduce, bytes: &mut [u8]) -> Result<()> {
+    let (rank, size, element) = (exchange.group.rank(), exchange.group.size(), exchange.call.element);
+    for chunk in bytes.chunks_mut(SLOT_BYTES) {
+        exchange.post(|slot| put(slot, chunk))?;
+        if size == 2 || chunk.len() * size <= ONE_ROUND_BYTES {
+            exchange.collect(0..chunk.len(), |parts| combine(element, reduce, chunk, parts))?;
+            continue;
+        }
+        // Each rank adds up one piece, and then all gather the pieces.
+        let piece = chunk.len().div_ceil(size).next_multiple_of(64);
+        let mine = (rank * piece).min(chunk.len())..((rank + 1) * piece).min(chunk.len());
+        exchange.collect(mine.clone(), |parts| combine(element, reduce, &mut chunk[mine.clone()], parts))?;
+        exchange.post(|slot| put(slot, &chunk[mine]))?;
+        exchange.collect(0..piece, |parts| {
+            chunk.chunks_mut(piece).zip(parts).for_each(|(piece, part)| piece.copy_from_slice(&part[..piece.len()]));
+        })?;
+    }
+    Ok(())
+}
+
+fn broadcast(exchange: &mut Exchange<'_>, root: usize, bytes: &mut [u8]) -> Result<()> {
+    let is_root = exchange.group.rank() == root;
+    for chunk in bytes.chunks_mut(SLOT_BYTES) {
+        exchange.post(|slot| put(slot, if is_root { chunk } else { &[] }))?;
+        exchange.collect(0..if is_root { 0 } else { chunk.len() }, |parts| put(chunk, parts[root]))?;
+    }
+    Ok(())
+}
+
+fn all_gather(exchange: &mut Exchange<'_>, bytes: &mut [u8]) -> Result<()> {
+    let (rank, block) = (exchange.group.rank(), bytes.len() / exchange.group.size());
+    for at in (0..block).step_by(SLOT_BYTES) {
+        let length = SLOT_BYTES.min(block - at);
+        exchange.post(|slot| put(slot, &bytes[rank * block + at..][..length]))?;
+        exchange.collect(0..length, |parts| {
+            bytes.chunks_mut(block).zip(parts).for_each(|(block, part)| put(&mut block[at..], part));
+        })?;
+    }
+    Ok(())
+}
+
+/// Sends block r to rank r, piece by piece. `receive` gets the buffer, the piece's offset in a block, and that
+/// piece from every rank.
+fn scatter(exchange: &mut Exchange<'_>, bytes: &mut [u8], receive: impl Fn(&mut [u8], usize, &[&[u8]])) -> Result<()> {
+    let (rank, size) = (exchange.group.rank(), exchange.group.size());
+    let (block, piece) = (bytes.len() / size, SLOT_BYTES / size / 8 * 8);
+    for at in (0..block).step_by(piece) {
+        let length = piece.min(block - at);
+        exchange.post(|slot| {
+            slot.chunks_mut(piece)
+                .zip(bytes.chunks(block))
+                .for_each(|(place, block)| put(place, &block[at..][..length]));
+        })?;
+        exchange.collect(rank * piece..rank * piece + length, |parts| receive(bytes, at, parts))?;
+    }
+    Ok(())
+}

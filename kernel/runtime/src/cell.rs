@@ -1,0 +1,114 @@
+//! What the kernel writes into a cell's code before it compiles it. Notebooks must not call any of this.
+#![doc(hidden)]
+
+use std::cell::{Cell, OnceCell};
+use std::fmt::{Debug, Display};
+use std::io::Write;
+use std::panic::{Location, resume_unwind};
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+
+use rankbook_wire::FromRank;
+
+use crate::failure;
+use crate::link::Link;
+
+const MAX_VALUE_BYTES: usize = 100_000;
+
+thread_local! {
+    static KERNEL: OnceCell<(Arc<Link>, Receiver<bool>)> = const { OnceCell::new() };
+    static REACHED: Cell<bool> = const { Cell::new(false) };
+}
+
+pub(crate) fn attach(link: Arc<Link>, verdicts: Receiver<bool>) {
+    KERNEL.with(|kernel| drop(kernel.set((link, verdicts))));
+}
+
+/// Whether the last cell came to its end on this rank.
+pub(crate) fn take_reached() -> bool {
+    REACHED.take()
+}
+
+/// Comes before each statement.
+pub fn at(line: u32) {
+    failure::note_statement(line);
+}
+
+/// Comes after the last statement. If the cell failed on another rank, this drops its new variables here too, so
+/// that all ranks always have the same ones.
+pub fn finish() {
+    REACHED.set(true);
+    let _ = std::io::stdout().flush();
+    let keep = KERNEL.with(|kernel| {
+        kernel.get().is_some_and(|(link, verdicts)| {
+            link.send(&FromRank::Reached);
+            verdicts.recv() == Ok(true)
+        })
+    });
+    if !keep {
+        abandon();
+    }
+}
+
+/// Unwinds to evcxr's handler, without the panic hook.
+fn abandon() -> ! {
+    resume_unwind(Box::new(()))
+}
+
+/// Stands for `?` in a cell's own statements. evcxr would only print the error, and lose its line.
+pub trait OrFailCell: Sized {
+    #[track_caller]
+    fn or_fail_cell(self) -> Self::Value
+    where
+        Self: Fallible,
+    {
+        match self.into_value() {
+            Ok(value) => value,
+            Err(message) => {
+                failure::note_error(message, Some(Location::caller()));
+                abandon()
+            }
+        }
+    }
+}
+
+impl<T> OrFailCell for T {}
+
+#[diagnostic::on_unimplemented(
+    message = "the `?` operator in a cell needs a `Result`, not `{Self}`",
+    label = "this is not a `Result`",
+    note = "an `Option` becomes one with `.ok_or(\"what is missing\")`"
+)]
+pub trait Fallible {
+    type Value;
+
+    fn into_value(self) -> Result<Self::Value, String>;
+}
+
+impl<T, E: Display> Fallible for Result<T, E> {
+    type Value = T;
+
+    fn into_value(self) -> Result<T, String> {
+        self.map_err(|error| error.to_string())
+    }
+}
+
+/// Shows a cell's final expression. It is for references only, so that a type's own `evcxr_display` comes first.
+pub trait ShowValue {
+    fn evcxr_display(&self)
+    where
+        Self: Debug,
+    {
+        if ["&()", "&!"].contains(&std::any::type_name::<Self>()) {
+            return;
+        }
+        let mut text = format!("{self:?}");
+        if text.len() > MAX_VALUE_BYTES {
+            text.truncate(text.floor_char_boundary(MAX_VALUE_BYTES));
+            text.push_str(" … (cut short)");
+        }
+        KERNEL.with(|kernel| kernel.get().map(|(link, _)| link.send(&FromRank::Value(text))));
+    }
+}
+
+impl<T: ?Sized> ShowValue for &T {}

@@ -1,0 +1,76 @@
+//! Starts a rank, and listens to the kernel while the cells' thread works.
+
+use std::error::Error;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::channel;
+
+use rankbook_collective::{Departure, shm};
+use rankbook_train::context::Context;
+use rankbook_train::prelude::Device;
+use rankbook_wire::{self as wire, FromRank, Status, ToRank};
+
+use crate::link::Link;
+use crate::{native, tasks};
+
+/// candle's backward pass recurses over the graph. Pages that are never touched cost nothing.
+const CELL_STACK_BYTES: usize = 512 << 20;
+
+pub(crate) fn serve() -> Result<(), Box<dyn Error>> {
+    let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+    let memory = wire::receive_descriptor(&socket)?;
+    let ToRank::Join { rank, size } = wire::receive(&socket)? else {
+        return Err("the kernel did not say Join first".into());
+    };
+
+    let link = Link::open(socket.try_clone()?)?;
+    let context = Context::new(shm::connect(memory, rank, size)?, Device::Cpu, link.clone());
+    context.install_for_process();
+    let ((new_tasks, tasks), (new_verdicts, verdicts)) = (channel(), channel());
+    let worker = (context.clone(), link.clone());
+    let work = move || tasks::work(worker.0, worker.1, tasks, verdicts);
+    std::thread::Builder::new().name(format!("rank {rank}")).stack_size(CELL_STACK_BYTES).spawn(work)?;
+
+    let monitor = context.communicator.monitor();
+    // When the kernel goes, the link closes and so must the rank, to free its memory.
+    while let Ok(message) = wire::receive(&socket) {
+        match message {
+            ToRank::Do(task) => {
+                monitor.begin_cell();
+                context.set_stop(false);
+                new_tasks.send(task)?;
+            }
+            ToRank::Verdict { keep } => new_verdicts.send(keep)?,
+            ToRank::Departed(ranks) => {
+                ranks.into_iter().for_each(|(rank, why)| monitor.note_departure(rank, departure(why)))
+            }
+            ToRank::Interrupt => context.set_stop(true),
+            ToRank::Status => link.send(&FromRank::Status(status(&context))),
+            ToRank::Join { .. } => return Err("the kernel said Join twice".into()),
+        }
+    }
+    native::exit_at_once()
+}
+
+fn departure(why: wire::Departure) -> Departure {
+    match why {
+        wire::Departure::Finished => Departure::Finished,
+        wire::Departure::Failed => Departure::Failed,
+        wire::Departure::Lost => Departure::Lost,
+    }
+}
+
+fn status(context: &Context) -> Status {
+    let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
+    let resident_pages: u64 = statm.split(' ').nth(1).and_then(|pages| pages.parse().ok()).unwrap_or(0);
+    Status {
+        host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        pid: std::process::id(),
+        device: format!("{:?}", context.device.location()).to_lowercase(),
+        resident_bytes: resident_pages * rustix::param::page_size() as u64,
+        steps: context.newest_trainer_steps(),
+        collective: context.communicator.monitor().open_call().map(|(call, _)| call.to_string()),
+    }
+}

@@ -1,0 +1,65 @@
+//! Remembers why and where the current task failed.
+
+use std::cell::{Cell, RefCell};
+use std::panic::Location;
+use std::path::PathBuf;
+
+use rankbook_train::context::{Cause, Context};
+use rankbook_wire::{Failure, FailureKind, Place};
+
+thread_local! {
+    static NOTED: RefCell<Option<(FailureKind, String, Option<Place>)>> = const { RefCell::new(None) };
+    static STATEMENT: Cell<Option<u32>> = const { Cell::new(None) };
+}
+
+/// Panics of other threads are printed as usual.
+pub(crate) fn catch_panics_of_this_thread() {
+    let (thread, print) = (std::thread::current().id(), std::panic::take_hook());
+    std::panic::set_hook(Box::new(move |panic| {
+        if std::thread::current().id() != thread {
+            return print(panic);
+        }
+        let message = panic.payload_as_str().unwrap_or("a panic with no message").to_owned();
+        NOTED.set(Some((FailureKind::Panic, message, panic.location().map(place))));
+    }));
+}
+
+pub(crate) fn note_error(message: String, location: Option<&Location<'_>>) {
+    NOTED.set(Some((FailureKind::Error, message, location.map(place))));
+}
+
+pub(crate) fn note_statement(line: u32) {
+    STATEMENT.set(Some(line));
+}
+
+/// What to report if the task has failed. It is forgotten either way.
+pub(crate) fn take(context: &Context) -> Failure {
+    let unexplained = || (FailureKind::Error, "the cell returned before its last statement".to_owned(), None);
+    let (mut kind, message, mut place) = NOTED.take().unwrap_or_else(unexplained);
+    // The error may have passed through `?` or `unwrap` since rankbook raised it.
+    if let Some(raised) = context.take_raised().filter(|raised| message.contains(&raised.message)) {
+        kind = match raised.cause {
+            Cause::Released => FailureKind::Released,
+            Cause::Interrupted => FailureKind::Interrupted,
+            Cause::Other => kind,
+        };
+        place = Some(self::place(raised.caller)).filter(|caller| !caller.file.starts_with("kernel/")).or(place);
+    }
+    Failure { kind, message, place, statement: STATEMENT.take() }
+}
+
+fn place(location: &Location<'_>) -> Place {
+    Place {
+        library: library_holding(location.file().as_ptr().addr()),
+        file: location.file().to_owned(),
+        line: location.line(),
+    }
+}
+
+fn library_holding(address: usize) -> Option<PathBuf> {
+    std::fs::read_to_string("/proc/self/maps").ok()?.lines().find_map(|mapping| {
+        let (start, end) = mapping.split(' ').next()?.split_once('-')?;
+        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        range.contains(&address).then_some(PathBuf::from(&mapping[mapping.find('/')?..]))
+    })
+}

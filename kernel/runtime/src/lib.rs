@@ -1,0 +1,20 @@
+//! The one dynamic library that cells link: their prelude, and the loop of a rank process.
+
+pub mod cell;
+mod control;
+mod failure;
+mod link;
+mod native;
+mod tasks;
+
+/// What every cell has in scope.
+pub mod prelude {
+    pub use rankbook_train::prelude::*;
+
+    pub use crate::cell::{OrFailCell as _, ShowValue as _};
+}
+
+/// A cell may panic at any point, and the next cell must still work.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,39 @@
+//! The two borders with other compiled code: the rank's entry point, and the libraries of cells.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::path::Path;
+
+/// Named by `rankbook_wire::RANK_ENTRY`.
+#[unsafe(no_mangle)]
+extern "C" fn rankbook_rank_main() {
+    if let Err(error) = crate::control::serve() {
+        eprintln!("the rank cannot start: {error}");
+    }
+}
+
+/// Ends the process without the exit handlers of libraries that the cell's thread may be inside.
+pub(crate) fn exit_at_once() -> ! {
+    let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
+    std::process::abort()
+}
+
+/// The variables that cells hand to one another. Only evcxr's generated code looks inside.
+pub(crate) struct Variables(*mut c_void);
+
+impl Variables {
+    pub(crate) fn new() -> Self {
+        Self(std::ptr::null_mut())
+    }
+
+    pub(crate) fn run_cell(&mut self, library: &Path, function: &str) -> Result<(), libloading::Error> {
+        // SAFETY: the kernel compiled this library against this runtime, and running its code is the purpose.
+        let library = unsafe { libloading::Library::new(library) }?;
+        // Variables and closures point into the library, so it is never unloaded.
+        let library = Box::leak(Box::new(library));
+        // SAFETY: evcxr gives every cell's function this signature. It takes null or what the last one returned.
+        let cell = unsafe { library.get::<extern "C" fn(*mut c_void) -> *mut c_void>(function.as_bytes()) }?;
+        self.0 = cell(self.0);
+        Ok(())
+    }
+}

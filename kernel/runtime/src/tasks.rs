@@ -1,0 +1,63 @@
+//! The cells' thread, which does the kernel's tasks one after another.
+
+use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+
+use rankbook_train::context::{Context, overflow_of};
+use rankbook_train::prelude::{Result, Trainer};
+use rankbook_wire::{Done, FromRank, Stepped, Task};
+
+use crate::link::Link;
+use crate::native::Variables;
+use crate::{cell, failure};
+
+pub(crate) fn work(context: Arc<Context>, link: Arc<Link>, tasks: Receiver<Task>, verdicts: Receiver<bool>) {
+    failure::catch_panics_of_this_thread();
+    cell::attach(link.clone(), verdicts);
+    let mut variables = Variables::new();
+    let report = |succeeded: bool| {
+        let _ = std::io::stdout().flush();
+        link.flush();
+        link.send(&FromRank::Done(Done {
+            failure: Some(failure::take(&context)).filter(|_| !succeeded),
+            needs_regroup: context.communicator.monitor().is_broken(),
+            has_trainer: Trainer::latest().is_ok(),
+        }));
+    };
+    report(true);
+    for task in tasks {
+        report(match task {
+            Task::Cell { library, function } => {
+                attempt(|| variables.run_cell(&library, &function)) && cell::take_reached()
+            }
+            Task::Step { count } => attempt(|| step(&link, count)),
+            Task::Regroup => attempt(|| context.communicator.reset()),
+            Task::Exit => {
+                link.flush();
+                std::process::exit(0)
+            }
+        });
+    }
+}
+
+fn attempt<E: std::fmt::Display>(task: impl FnOnce() -> Result<(), E>) -> bool {
+    catch_unwind(AssertUnwindSafe(task))
+        .is_ok_and(|outcome| outcome.map_err(|error| failure::note_error(error.to_string(), None)).is_ok())
+}
+
+fn step(link: &Link, count: u64) -> Result<()> {
+    let trainer = Trainer::latest()?;
+    for _ in 0..count {
+        let outcome = trainer.step()?;
+        let scales = (outcome.loss_scale as f32, outcome.next_loss_scale as f32);
+        link.send(&FromRank::Stepped(Stepped {
+            step: outcome.step,
+            loss: outcome.loss as f32,
+            scales,
+            overflow: overflow_of(&outcome).cloned(),
+        }));
+    }
+    Ok(())
+}

@@ -1,0 +1,64 @@
+//! Embeds the sources and the lock file of the rank runtime, so that an installed binary needs no checkout.
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+const RUNTIME_CRATES: [&str; 5] =
+    ["store/events", "kernel/wire", "kernel/collective", "kernel/train", "kernel/runtime"];
+
+fn main() -> io::Result<()> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    let mut files = vec![("Cargo.lock".to_owned(), root.join("Cargo.lock"))];
+
+    let mut manifest = |name: String, head: &str, keep: fn(&str) -> bool| {
+        println!("cargo::rerun-if-changed={}", root.join(&name).display());
+        let copy = out.join(name.replace('/', "-"));
+        fs::write(&copy, head.to_owned() + &tables(&fs::read_to_string(root.join(&name))?, keep))?;
+        files.push((name, copy));
+        io::Result::Ok(())
+    };
+    // As a member, the runtime stays in the lock file whatever evcxr writes into the cell's manifest.
+    let workspace = "[workspace]\nresolver = \"3\"\nmembers = [\"cell\", \"kernel/runtime\"]\n\n";
+    manifest("Cargo.toml".to_owned(), workspace, |table| table.starts_with("[workspace."))?;
+    for name in RUNTIME_CRATES {
+        manifest(format!("{name}/Cargo.toml"), "", |table| table != "[dev-dependencies]")?;
+    }
+    println!("cargo::rerun-if-changed={}", root.join("Cargo.lock").display());
+    for folder in RUNTIME_CRATES.map(|name| format!("{name}/src")).into_iter().chain(["kernel/train/data".to_owned()]) {
+        println!("cargo::rerun-if-changed={}", root.join(&folder).display());
+        list(&root, folder, &mut files)?;
+    }
+
+    files.sort();
+    let mut code = "&[\n".to_owned();
+    for (name, path) in files {
+        let _ = writeln!(code, "({name:?}, include_bytes!({path:?})),");
+    }
+    fs::write(out.join("runtime_files.rs"), code + "]\n")
+}
+
+/// The tables of a manifest whose headers `keep` accepts.
+fn tables(manifest: &str, keep: fn(&str) -> bool) -> String {
+    let mut keeping = false;
+    let lines = manifest.split_inclusive('\n').filter(|line| {
+        if line.starts_with('[') {
+            keeping = keep(line.trim_end());
+        }
+        keeping
+    });
+    lines.collect()
+}
+
+fn list(root: &Path, name: String, files: &mut Vec<(String, PathBuf)>) -> io::Result<()> {
+    let path = root.join(&name);
+    if path.is_file() {
+        files.push((name, path));
+    } else if !name.ends_with("/tests") {
+        for entry in fs::read_dir(path)? {
+            list(root, format!("{name}/{}", entry?.file_name().display()), files)?;
+        }
+    }
+    Ok(())
+}

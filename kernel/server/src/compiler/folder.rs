@@ -1,0 +1,247 @@
+//! The folder in which the runtime and the cells are built.
+//!
+//! The cache holds a pool of them for each toolchain, and a kernel locks one for its life. A folder is a cargo
+//! workspace of the embedded runtime and of `cell`, which is evcxr's.
+
+use std::ffi::OsString;
+use std::fs::{self, File, TryLockError};
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+
+use super::toolchain::{Toolchain, path_with_cargo};
+
+const RUNTIME_FILES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/runtime_files.rs"));
+
+/// evcxr builds with the dev profile. A user's own cargo settings give way to these, which are nearer.
+const CARGO_CONFIG: &str = r#"[profile.dev]
+opt-level = 3
+debug = false
+debug-assertions = false
+overflow-checks = false
+incremental = false
+panic = "unwind"
+strip = "debuginfo"
+
+[profile.dev.package.ctx]
+opt-level = 2
+debug-assertions = true
+overflow-checks = true
+incremental = true
+"#;
+
+const WARM_MARK: &str = "warm";
+
+pub enum BuildProgress {
+    /// Something of unknown length is going on.
+    Activity(String),
+    Crates {
+        done: u64,
+        total: u64,
+    },
+}
+
+impl std::fmt::Display for BuildProgress {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            Self::Activity(ref activity) => f.write_str(activity),
+            Self::Crates { done, total } => {
+                write!(f, "{} {done}/{total}  building the rank runtime, once", crate::shown::bar(done, total))
+            }
+        }
+    }
+}
+
+/// A locked folder whose runtime is up to date.
+pub struct BuildFolder {
+    path: PathBuf,
+    toolchain: Toolchain,
+    _lock: File,
+}
+
+/// What a rank process needs in order to start.
+#[derive(Clone)]
+pub(crate) struct Runtime {
+    pub(crate) library: PathBuf,
+    pub(crate) library_dirs: Vec<PathBuf>,
+}
+
+impl BuildFolder {
+    /// The first time this takes minutes. `report` returns false to give up.
+    pub fn prepare(report: &mut dyn FnMut(BuildProgress) -> bool) -> Result<Self> {
+        let toolchain = Toolchain::find(&mut |activity| _ = report(BuildProgress::Activity(activity.to_owned())))?;
+        let cache = std::env::var_os("RANKBOOK_CACHE").filter(|path| !path.is_empty()).map(PathBuf::from);
+        let cache = cache.or_else(|| Some(dirs::cache_dir()?.join("rankbook")));
+        let pool = cache.context("there is no home folder to build in\nhelp: set RANKBOOK_CACHE")?.join(&toolchain.key);
+        let unusable = || {
+            format!("cannot build in {}\nhelp: set RANKBOOK_CACHE to a folder with 2 GB free\ncause", pool.display())
+        };
+        let pool = fs::create_dir_all(&pool).and_then(|()| pool.canonicalize()).with_context(unusable)?;
+
+        // One at a time, so that a second kernel copies the first one's build and does not repeat it.
+        let turn = File::create(pool.join("preparing.lock")).with_context(unusable)?;
+        if matches!(turn.try_lock(), Err(TryLockError::WouldBlock)) {
+            report(BuildProgress::Activity("waiting for another kernel to prepare the runtime".to_owned()));
+            turn.lock().with_context(unusable)?;
+        }
+        let (path, lock) = claim(&pool).with_context(unusable)?;
+        let folder = Self { path, toolchain, _lock: lock };
+        folder.copy_a_warm_one(&pool, report);
+        folder.write_sources().with_context(unusable)?;
+        folder.build_runtime(report)?;
+        Ok(folder)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(super) fn cell_dir(&self) -> PathBuf {
+        self.path.join("cell")
+    }
+
+    /// The line of a manifest by which a cell depends on the runtime.
+    pub(super) fn dependency(&self) -> String {
+        let path = serde_json::Value::from(self.path.join("kernel/runtime").to_string_lossy());
+        format!("rankbook = {{ package = \"rankbook-runtime\", path = {path} }}")
+    }
+
+    pub(super) fn runtime(&self) -> Runtime {
+        let deps = self.output_dir().join("deps");
+        Runtime {
+            library: deps.join("librankbook_runtime.so"),
+            library_dirs: vec![deps, self.toolchain.library_dir.clone()],
+        }
+    }
+
+    fn output_dir(&self) -> PathBuf {
+        self.cell_dir().join("target").join(&self.toolchain.host).join("debug")
+    }
+
+    /// cargo goes by the times of files, so a copy that keeps them needs no build. Without one, cargo builds afresh.
+    fn copy_a_warm_one(&self, pool: &Path, report: &mut dyn FnMut(BuildProgress) -> bool) {
+        let siblings = fs::read_dir(pool).into_iter().flatten().flatten().map(|entry| entry.path());
+        let Some(warm) = siblings.filter(|_| !self.path.exists()).find(|sibling| sibling.join(WARM_MARK).exists())
+        else {
+            return;
+        };
+        report(BuildProgress::Activity("copying the runtime for a second kernel".to_owned()));
+        let staged = pool.join("copying");
+        let _ = fs::remove_dir_all(&staged);
+        // It fails if the other kernel removes a file meanwhile, which happens only to the cell's own.
+        let copied =
+            Command::new("cp").arg("-a").arg(&warm).arg(&staged).stderr(Stdio::piped()).env("LC_ALL", "C").output();
+        if copied.is_ok_and(|output| {
+            String::from_utf8_lossy(&output.stderr).lines().all(|line| line.ends_with("No such file or directory"))
+        }) {
+            let _ = fs::rename(&staged, &self.path);
+        }
+        let _ = fs::remove_dir_all(&staged);
+    }
+
+    /// Writes only what differs, so that cargo rebuilds only that.
+    fn write_sources(&self) -> std::io::Result<()> {
+        let cell_manifest = format!(
+            "[package]\nname = \"ctx\"\nversion = \"1.0.0\"\nedition = \"2024\"\n\n[dependencies]\n{}\n",
+            self.dependency()
+        );
+        let own = [(".cargo/config.toml", CARGO_CONFIG), ("cell/Cargo.toml", &cell_manifest), ("cell/src/lib.rs", "")];
+        for (name, contents) in RUNTIME_FILES.iter().copied().chain(own.map(|(name, text)| (name, text.as_bytes()))) {
+            let path = self.path.join(name);
+            if !fs::read(&path).is_ok_and(|present| present == contents) {
+                fs::create_dir_all(path.parent().unwrap_or(&self.path))?;
+                fs::write(&path, contents)?;
+            }
+        }
+        let outputs = fs::read_dir(self.output_dir()).into_iter().flatten().flatten();
+        outputs
+            .filter(|file| file.file_name().as_encoded_bytes().starts_with(b"libcode_"))
+            .try_for_each(|old_cell| fs::remove_file(old_cell.path()))
+    }
+
+    /// Runs cargo as evcxr will, so that evcxr finds everything built. evcxr itself would show no progress.
+    fn build_runtime(&self, report: &mut dyn FnMut(BuildProgress) -> bool) -> Result<()> {
+        let environment: [(&str, OsString); 8] = [
+            ("CARGO_TARGET_DIR", "target".into()),
+            ("CARGO_BUILD_BUILD_DIR", "target".into()),
+            ("RUSTC", self.toolchain.rustc.clone().into()),
+            ("RUSTFLAGS", "-Cprefer-dynamic".into()),
+            ("PATH", path_with_cargo()),
+            ("CARGO_TERM_COLOR", "never".into()),
+            ("CARGO_TERM_PROGRESS_WHEN", "always".into()),
+            ("CARGO_TERM_PROGRESS_WIDTH", "100".into()),
+        ];
+        let mut cargo = Command::new(&self.toolchain.cargo);
+        cargo.args(["build", "--target", &self.toolchain.host]).current_dir(self.cell_dir()).envs(environment);
+        let mut cargo = cargo
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .context("cannot run cargo")?;
+
+        let (mut log, mut building, mut last_total) = (Vec::new(), false, 0);
+        let pieces = BufReader::new(cargo.stderr.take().context("cargo has no standard error")?)
+            .split(b'\r')
+            .map_while(Result::ok);
+        for line in pieces.flat_map(|piece| {
+            String::from_utf8_lossy(&piece).replace("\x1b[K", "").lines().map(String::from).collect::<Vec<_>>()
+        }) {
+            let progress = match line.split_whitespace().collect::<Vec<_>>().as_slice() {
+                ["Building", ..] => crates_built(&line).filter(|_| building).map(|(done, total)| {
+                    last_total = total;
+                    BuildProgress::Crates { done, total }
+                }),
+                ["Compiling", name, ..] => {
+                    building |= *name != "ctx";
+                    None
+                }
+                ["Downloading", "crates", ..] => {
+                    Some(BuildProgress::Activity("downloading the runtime's crates".to_owned()))
+                }
+                [] | ["Downloading" | "Downloaded" | "Fetch", ..] => None,
+                _ => {
+                    log.push(line);
+                    None
+                }
+            };
+            if progress.is_some_and(|progress| !report(progress)) {
+                cargo.kill()?;
+                break;
+            }
+        }
+        if !cargo.wait()?.success() {
+            bail!(
+                "cargo could not build the rank runtime in {}\n{}\n\
+                 help: the first build needs the crates registry and 2 GB of disk; it goes on from here when you try again",
+                self.path.display(),
+                log[log.len().saturating_sub(30)..].join("\n")
+            );
+        }
+        if last_total > 0 {
+            report(BuildProgress::Crates { done: last_total, total: last_total });
+        }
+        Ok(fs::write(self.path.join(WARM_MARK), "")?)
+    }
+}
+
+/// The first folder of the pool that no kernel holds.
+fn claim(pool: &Path) -> std::io::Result<(PathBuf, File)> {
+    let mut number = 0;
+    loop {
+        let lock = File::create(pool.join(format!("{number}.lock")))?;
+        match lock.try_lock() {
+            Ok(()) => return Ok((pool.join(number.to_string()), lock)),
+            Err(TryLockError::WouldBlock) => number += 1,
+            Err(TryLockError::Error(error)) => return Err(error),
+        }
+    }
+}
+
+/// Reads cargo's `Building [==>   ] 45/180: names`.
+fn crates_built(line: &str) -> Option<(u64, u64)> {
+    let (done, total) = line.split_once("] ")?.1.split([':', ' ']).next()?.split_once('/')?;
+    Some((done.parse().ok()?, total.parse().ok()?))
+}

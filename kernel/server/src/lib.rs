@@ -1,0 +1,45 @@
+//! The Jupyter kernel.
+//!
+//! - [`jupyter`] speaks the protocol, and knows nothing of Rust or ranks.
+//! - [`session`] runs one cell after another. It uses [`source`] to read a cell, [`compiler`] to build it once, and
+//!   [`ranks`] to run it everywhere and to record what the ranks report.
+//!
+//! No tensor passes through this crate, and it links neither candle nor CUDA.
+
+mod compiler;
+mod jupyter;
+mod native;
+mod ranks;
+mod session;
+mod shown;
+mod signals;
+mod source;
+
+use std::path::PathBuf;
+
+pub use compiler::{BuildFolder, BuildProgress, relay};
+pub use native::become_rank;
+
+/// The most ranks that one host runs.
+pub const MAX_RANKS: usize = 256;
+
+pub struct KernelOptions {
+    pub connection_file: PathBuf,
+    pub store: rankbook_runs::Store,
+    /// Overrides the notebook's `:ranks`.
+    pub ranks: Option<usize>,
+}
+
+/// Runs the kernel until it is shut down. The process must have no other thread yet.
+pub fn run_kernel(options: KernelOptions) -> anyhow::Result<()> {
+    let private = tempfile::Builder::new().prefix("kernel-").tempdir_in(rankbook_runs::socket_dir()?)?;
+    native::prepare_environment(private.path());
+    let signals = std::sync::Arc::new(signals::Signals::default());
+    let session = session::Session::new(options.store, options.ranks, private.path(), signals.clone());
+    jupyter::serve(&options.connection_file, session, signals)
+}
+
+/// This very binary, even after an upgrade has replaced its file. Ranks and the relay are `rankbook internal …`.
+fn own_program() -> PathBuf {
+    format!("/proc/{}/exe", std::process::id()).into()
+}

@@ -1,0 +1,30 @@
+//! The two things that the kernel's program cannot do in safe Rust.
+#![allow(unsafe_code)]
+
+use std::path::Path;
+
+use anyhow::{Context, bail};
+
+/// Loads the runtime library and hands this process over to it. It returns only with an error.
+pub fn become_rank(runtime: &Path) -> anyhow::Result<()> {
+    // SAFETY: the kernel built this library from its own sources, and running its code is the purpose.
+    let library =
+        unsafe { libloading::Library::new(runtime) }.with_context(|| format!("cannot load {}", runtime.display()))?;
+    let library = Box::leak(Box::new(library));
+    // SAFETY: `RANK_ENTRY` documents this signature.
+    let entry = unsafe { library.get::<extern "C" fn()>(rankbook_wire::RANK_ENTRY.as_bytes()) }?;
+    entry();
+    bail!("the rank has stopped")
+}
+
+/// evcxr and rust-analyzer take their settings and find their tools through the environment.
+pub(crate) fn prepare_environment(evcxr_config_dir: &Path) {
+    let threads = std::fs::read_dir("/proc/self/task").map_or(1, Iterator::count);
+    assert_eq!(threads, 1, "the environment can be changed only while there is one thread");
+    let path = crate::compiler::path_with_cargo();
+    // SAFETY: there is no other thread that could be reading the environment.
+    unsafe {
+        std::env::set_var("EVCXR_CONFIG_DIR", evcxr_config_dir);
+        std::env::set_var("PATH", path);
+    }
+}

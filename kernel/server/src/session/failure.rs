@@ -1,0 +1,80 @@
+//! Says what went wrong in a task, on which ranks, and what has survived.
+
+use std::collections::BTreeSet;
+use std::fmt::Write;
+
+use rankbook_events::RankSet;
+use rankbook_wire::FailureKind;
+
+use crate::ranks::{Outcome, Ranks};
+use crate::shown::CellError;
+use crate::source::{History, as_written};
+
+const LAST_LINES: usize = 5;
+
+/// The cause comes first, and then the ranks that only waited for it.
+pub(super) fn explain(outcome: &Outcome, history: &History) -> CellError {
+    let mut text = String::new();
+    for (rank, loss) in &outcome.lost {
+        let _ = writeln!(text, "rank {rank} {}", loss.how);
+        let lines: Vec<&str> =
+            loss.last_output.lines().filter(|line| !line.trim().is_empty() && !line.contains("EVCXR_")).collect();
+        if !lines.is_empty() {
+            let _ = writeln!(
+                text,
+                "its last output:\n    {}",
+                lines[lines.len().saturating_sub(LAST_LINES)..].join("\n    ")
+            );
+        }
+        if loss.how.ends_with("SIGKILL") && !outcome.killed_on_request {
+            text += "note: SIGKILL often means that the host ran out of memory\n";
+        }
+    }
+    let mut groups = RankSet::group(outcome.failures.iter().map(|(rank, failure)| (*rank, failure)));
+    groups.sort_by_key(|(_, failure)| failure.kind == FailureKind::Released);
+    let has_cause = !outcome.lost.is_empty() || groups.iter().any(|(_, failure)| failure.kind != FailureKind::Released);
+    for (ranks, failure) in &groups {
+        let message = as_written(&failure.message);
+        let (headline, details) = message.split_once('\n').unwrap_or((&message, ""));
+        let _ = match failure.kind {
+            FailureKind::Panic => writeln!(text, "{ranks} panicked: {headline}"),
+            FailureKind::Error => writeln!(text, "{ranks} failed: {headline}"),
+            FailureKind::Released | FailureKind::Interrupted => writeln!(text, "{ranks} {headline}"),
+        };
+        let (details, helps): (Vec<_>, Vec<_>) = details.lines().partition(|line| !line.starts_with("help: "));
+        text.extend(details.iter().map(|line| format!("{line}\n")));
+        if failure.kind != FailureKind::Released || !has_cause {
+            text += &history.point_at(failure.place.as_ref(), failure.statement);
+        }
+        text.extend(helps.iter().map(|line| format!("{line}\n")));
+    }
+    let kind = match groups.first().map(|(_, failure)| failure.kind) {
+        _ if outcome.killed_on_request => "Interrupted",
+        Some(FailureKind::Panic) if outcome.lost.is_empty() => "Panic",
+        Some(FailureKind::Error) if outcome.lost.is_empty() => "Error",
+        Some(FailureKind::Interrupted) if outcome.lost.is_empty() => "Interrupted",
+        _ => "RankLost",
+    };
+    CellError::new(kind, text.trim_end())
+}
+
+/// Lines to add to an error.
+pub(super) fn what_survives(lost_variables: &BTreeSet<String>, ranks: Option<&Ranks>) -> String {
+    let lost_ranks: RankSet = ranks.iter().flat_map(|ranks| ranks.lost()).collect();
+    if ranks.is_some_and(|ranks| lost_ranks.len() == ranks.size()) {
+        return "\nhelp: no rank is left; :restart starts new ones".to_owned();
+    }
+    let mut text = match lost_variables.iter().map(String::as_str).collect::<Vec<_>>().join(", ") {
+        none if none.is_empty() => "\nThe variables of earlier cells are kept.".to_owned(),
+        names => format!("\nThe cell bound or moved these variables, so they are lost: {names}. The others are kept."),
+    };
+    if ranks.is_some_and(|ranks| ranks.has_trainer) {
+        text += " Trainer::latest() still has the model.";
+    }
+    if !lost_ranks.is_empty() {
+        text += &format!(
+            "\nhelp: cells now run without {lost_ranks}, so save what you need with params.save(path), and then :restart"
+        );
+    }
+    text
+}

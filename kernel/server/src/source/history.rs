@@ -1,0 +1,106 @@
+//! The cells that have run, for telling where compiled code came from and what a new cell makes stale.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::path::Path;
+use std::sync::Arc;
+
+use rankbook_wire::Place;
+
+use super::Cell;
+use super::diagnostics::quote_line;
+use super::rewrite::STATEMENT_MARK;
+
+#[derive(Default)]
+pub(crate) struct History {
+    /// In the order in which they ran.
+    runs: Vec<Compilation>,
+}
+
+struct Compilation {
+    number: u64,
+    cell: Arc<Cell>,
+    library: OsString,
+    /// What evcxr gave to rustc: the cell's statements, the items of all cells, and its own code.
+    generated: String,
+}
+
+impl History {
+    pub(crate) fn add(&mut self, number: u64, cell: &Arc<Cell>, library: &Path, generated: String) {
+        let library = library.file_name().unwrap_or_default().to_owned();
+        self.runs.push(Compilation { number, cell: cell.clone(), library, generated });
+    }
+
+    /// Points at where a failure was raised, and at the running cell's statement if that is elsewhere.
+    pub(crate) fn point_at(&self, place: Option<&Place>, statement: Option<u32>) -> String {
+        let raised = place.and_then(|place| self.locate(place));
+        let mut text = match (raised, place) {
+            (Some((run, line)), _) => quote_line("", run.number, &run.cell.text, line),
+            (None, Some(place)) => format!(" --> {}:{}\n", place.file, place.line),
+            (None, None) => String::new(),
+        };
+        if let Some((running, line)) = self.runs.last().zip(statement) {
+            let next_statement = statement_lines(&running.cell.code).find(|&start| start > line).unwrap_or(u32::MAX);
+            let is_in_statement =
+                raised.is_some_and(|(run, at)| std::ptr::eq(run, running) && (line..next_statement).contains(&at));
+            if !is_in_statement {
+                text += &quote_line(
+                    if text.is_empty() { "" } else { "called from " },
+                    running.number,
+                    &running.cell.text,
+                    line,
+                );
+            }
+        }
+        text
+    }
+
+    /// The variables whose types `cell` changes, directly or through a field.
+    ///
+    /// evcxr notices only a change in the names of fields, and would read the old bytes as the new type.
+    pub(crate) fn made_stale_by(&self, cell: &Cell, variables: &BTreeMap<String, String>) -> Vec<String> {
+        let items = self.runs.iter().flat_map(|run| &run.cell.items);
+        let types: BTreeMap<&str, &str> =
+            items.filter_map(|item| Some((item.type_name.as_deref()?, item.text.as_str()))).collect();
+        let mut changed = BTreeSet::new();
+        changed.extend(cell.items.iter().filter_map(|item| {
+            item.type_name.as_deref().filter(|name| types.get(name).is_some_and(|old| *old != item.text))
+        }));
+        while let Some((&name, _)) =
+            types.iter().find(|(name, text)| !changed.contains(*name) && mentions(text, &changed))
+        {
+            changed.insert(name);
+        }
+        variables.iter().filter(|(_, type_name)| mentions(type_name, &changed)).map(|(name, _)| name.clone()).collect()
+    }
+
+    fn locate(&self, place: &Place) -> Option<(&Compilation, u32)> {
+        let library = place.library.as_ref()?.file_name()?;
+        let index = self.runs.iter().rposition(|run| run.library == library && place.file == "cell/src/lib.rs")?;
+        let generated = &self.runs[index].generated;
+        let line_at = |offset: usize| generated[..offset].matches('\n').count() as u32 + 1;
+
+        let mut items =
+            self.runs[..=index].iter().rev().flat_map(|run| run.cell.items.iter().map(move |item| (run, item)));
+        let in_item = items.find_map(|(run, item)| {
+            let offset = generated.find(&item.text)?;
+            (line_at(offset)..=line_at(offset + item.text.len()))
+                .contains(&place.line)
+                .then(|| (run, item.line + place.line - line_at(offset)))
+        });
+        // evcxr gives each statement a new line, so a statement begins on the line after its mark.
+        in_item.or_else(|| {
+            let (offset, _) =
+                generated.rmatch_indices(STATEMENT_MARK).find(|(offset, _)| line_at(*offset) < place.line)?;
+            Some((&self.runs[index], statement_lines(&generated[offset..]).next()? + place.line - line_at(offset) - 1))
+        })
+    }
+}
+
+fn statement_lines(code: &str) -> impl Iterator<Item = u32> {
+    code.split(STATEMENT_MARK).skip(1).filter_map(|rest| rest.split(')').next()?.parse().ok())
+}
+
+fn mentions(code: &str, names: &BTreeSet<&str>) -> bool {
+    code.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| names.contains(word))
+}

@@ -1,0 +1,205 @@
+//! Adds the calls of `rankbook::cell` to a cell's statements, so that a rank can say where it failed and wait for the
+//! others before it keeps any variable.
+
+use std::ops::Range;
+
+use ra_ap_syntax::ast::{self, HasName};
+use ra_ap_syntax::{AstNode, Edition, SourceFile, SyntaxKind, SyntaxNode};
+
+/// Begins the call that gives a statement's line.
+pub(super) const STATEMENT_MARK: &str = "rankbook::cell::at(";
+const TRY: &str = ".or_fail_cell()";
+
+/// Macros whose arguments are plain expressions, evaluated in place. A `?` in any other is left to evcxr.
+const PLAIN_MACROS: [&str; 13] = [
+    "assert",
+    "assert_eq",
+    "assert_ne",
+    "dbg",
+    "eprint",
+    "eprintln",
+    "format",
+    "panic",
+    "print",
+    "println",
+    "vec",
+    "write",
+    "writeln",
+];
+
+pub(crate) struct Cell {
+    pub(crate) text: String,
+    /// What evcxr is given.
+    pub(crate) code: String,
+    /// The variables that it binds.
+    pub(crate) bound: Vec<String>,
+    pub(super) items: Vec<Item>,
+    pub(crate) is_empty: bool,
+    /// In order.
+    edits: Vec<Edit>,
+}
+
+/// A function, type or the like. evcxr compiles it again with every later cell.
+pub(super) struct Item {
+    pub(super) text: String,
+    pub(super) line: u32,
+    pub(super) type_name: Option<String>,
+}
+
+struct Edit {
+    replaces: Range<usize>,
+    text: String,
+}
+
+impl Cell {
+    pub(crate) fn new(text: String) -> Self {
+        let mut cell =
+            Self { code: text.clone(), text, bound: Vec::new(), items: Vec::new(), is_empty: false, edits: Vec::new() };
+        // Code that does not parse goes to rustc as it is, for the best message.
+        let Some((body, prefix)) = parse("", &cell.text, "") else { return cell };
+        let nodes: Vec<SyntaxNode> = body.children().collect();
+        cell.is_empty = nodes.is_empty();
+        for node in &nodes {
+            cell.add(node, prefix, Some(node) == nodes.last());
+        }
+        cell.edits.sort_by_key(|edit| (edit.replaces.start, edit.replaces.end));
+        for edit in cell.edits.iter().rev() {
+            cell.code.replace_range(edit.replaces.clone(), &edit.text);
+        }
+        cell.code.push_str("\nrankbook::cell::finish();");
+        cell
+    }
+
+    /// The column of `text` that a column of `code` stands for. Both count characters from 1.
+    pub(super) fn original_column(&self, line: usize, column: usize) -> usize {
+        let start: usize = self.text.split_inclusive('\n').take(line - 1).map(str::len).sum();
+        let line_text = self.text[start..].lines().next().unwrap_or_default();
+        let mut added = 0;
+        for edit in self.edits.iter().filter(|edit| (start..=start + line_text.len()).contains(&edit.replaces.start)) {
+            let at = self.text[start..edit.replaces.start].chars().count() + 1;
+            if column < at + added + edit.text.len() {
+                return at.min(column - added);
+            }
+            added += edit.text.len() - edit.replaces.len();
+        }
+        column - added
+    }
+
+    fn add(&mut self, node: &SyntaxNode, prefix: usize, is_last: bool) {
+        let span = span(node, prefix, 0);
+        let line = self.text[..span.start].matches('\n').count() as u32 + 1;
+        if let Some(item) = ast::Item::cast(node.clone()) {
+            let type_name = match item {
+                ast::Item::Struct(item) => item.name(),
+                ast::Item::Enum(item) => item.name(),
+                ast::Item::Union(item) => item.name(),
+                ast::Item::Trait(item) => item.name(),
+                ast::Item::TypeAlias(item) => item.name(),
+                ast::Item::Const(item) => item.name(),
+                _ => None,
+            };
+            self.items.push(Item {
+                text: self.text[span].to_owned(),
+                line,
+                type_name: type_name.map(|name| name.to_string()),
+            });
+            return;
+        }
+        if ast::Attr::can_cast(node.kind()) {
+            return;
+        }
+        let pattern = ast::LetStmt::cast(node.clone()).and_then(|statement| statement.pat());
+        let names = pattern.iter().flat_map(|pattern| pattern.syntax().descendants()).filter_map(ast::IdentPat::cast);
+        self.bound.extend(names.filter_map(|name| Some(name.name()?.to_string())));
+
+        let shows = is_last && ast::Expr::can_cast(node.kind());
+        let opening = format!("{STATEMENT_MARK}{line}); {}", if shows { "(&(" } else { "" });
+        self.edits.push(Edit { replaces: span.start..span.start, text: opening });
+        self.replace_tries(node, prefix, 0);
+        if shows {
+            self.edits.push(Edit { replaces: span.end..span.end, text: ")).evcxr_display();".to_owned() });
+        }
+    }
+
+    /// `node` was parsed from the text at `origin`, behind `prefix` bytes of ours.
+    fn replace_tries(&mut self, node: &SyntaxNode, prefix: usize, origin: usize) {
+        let has_own_return = ast::BlockExpr::cast(node.clone()).is_some_and(|block| block.async_token().is_some());
+        if has_own_return || matches!(node.kind(), SyntaxKind::CLOSURE_EXPR | SyntaxKind::FN | SyntaxKind::IMPL) {
+            return;
+        }
+        if node.kind() == SyntaxKind::TRY_EXPR {
+            let end = span(node, prefix, origin).end;
+            self.edits.push(Edit { replaces: end - 1..end, text: TRY.to_owned() });
+        }
+        if let Some(call) = ast::MacroCall::cast(node.clone())
+            && call.path().is_some_and(|name| PLAIN_MACROS.contains(&name.to_string().as_str()))
+            && let Some(tokens) = call.token_tree()
+        {
+            let tokens = span(tokens.syntax(), prefix, origin);
+            if let Some((arguments, prefix)) = parse("[", &self.text[tokens.start + 1..tokens.end - 1], "\n]") {
+                self.replace_tries(&arguments, prefix, tokens.start + 1);
+            }
+        }
+        node.children().for_each(|child| self.replace_tries(&child, prefix, origin));
+    }
+}
+
+/// Undoes the edits in a message that quotes code, such as that of a failed `assert!`.
+pub(crate) fn as_written(message: &str) -> String {
+    message.replace(TRY, "?")
+}
+
+/// The statements of a function with this body, and the offset of `text` in what was parsed.
+fn parse(open: &str, text: &str, close: &str) -> Option<(SyntaxNode, usize)> {
+    let prefix = format!("async fn cell() {{{open}");
+    let file = SourceFile::parse(&format!("{prefix}{text}{close}\n}}"), Edition::Edition2024).ok().ok()?;
+    let body = file.syntax().descendants().find(|node| node.kind() == SyntaxKind::STMT_LIST)?;
+    // A stray brace in the text could have closed the function early.
+    (body.text_range().end() == file.syntax().text_range().end()).then_some((body, prefix.len()))
+}
+
+fn span(node: &SyntaxNode, prefix: usize, origin: usize) -> Range<usize> {
+    let range = node.text_range();
+    usize::from(range.start()) - prefix + origin..usize::from(range.end()) - prefix + origin
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check(text: &str, expected: &str) {
+        let code = Cell::new(text.to_owned()).code.replace(STATEMENT_MARK, "at(").replace(TRY, "¿");
+        assert_eq!(code.strip_suffix("\nrankbook::cell::finish();"), Some(expected));
+    }
+
+    #[test]
+    fn only_the_cells_own_question_marks_change() {
+        check("let a = f(g()?)?;\nlet b = || h()?;", "at(1); let a = f(g()¿)¿;\nat(2); let b = || h()?;");
+        check(
+            "fn f() -> R { g()? }\nprintln!(\"{:?}?\", vec![g()?; 2]);",
+            "fn f() -> R { g()? }\nat(2); println!(\"{:?}?\", vec![g()¿; 2]);",
+        );
+        check("other!(g()?);", "at(1); other!(g()?);");
+    }
+
+    #[test]
+    fn a_final_expression_is_shown() {
+        check("a;b? // why", "at(1); a;at(1); (&(b¿)).evcxr_display(); // why");
+        check("for _ in x {} f()??;", "at(1); for _ in x {} at(1); f()¿¿;");
+    }
+
+    #[test]
+    fn code_that_does_not_parse_is_left_alone() {
+        for text in ["let x = (1;", "} fn f() {", "println!("] {
+            assert_eq!(Cell::new(text.to_owned()).code, text);
+        }
+    }
+
+    #[test]
+    fn columns_map_back() {
+        let cell = Cell::new("\nlet é = f()?; wrong".to_owned());
+        let column = |text: &str| text.lines().nth(1).unwrap().chars().position(|c| c == 'w').unwrap() + 1;
+        assert_eq!(cell.original_column(2, column(&cell.code)), column(&cell.text));
+        assert_eq!(cell.bound, ["é"]);
+    }
+}

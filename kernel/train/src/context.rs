@@ -1,0 +1,163 @@
+//! All that a rank has one of: its communicator, its device, its recorder and its stop flag.
+
+use std::cell::RefCell;
+use std::panic::Location;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use candle_core::Device;
+use rankbook_collective::{Communicator, Departure, Error};
+use rankbook_events::{Collective, Event, Overflow, Progress, RunSetup};
+
+use crate::lock;
+use crate::trainer::StepOutcome;
+
+/// Takes a rank's history. Nothing that is called between two steps of a `run` may wait for a disk or a peer.
+pub trait Recorder: Send + Sync {
+    fn begin(&self, run: u64, setup: RunSetup);
+    fn event(&self, run: u64, event: Event);
+    /// Called when it changes: whether the last attempt at a step failed.
+    fn failing(&self, run: u64, failing: bool);
+    fn end(&self, run: u64);
+    fn progress(&self, progress: Progress);
+}
+
+/// An error that rankbook raised. candle's error type carries only its text.
+#[derive(Clone, Debug)]
+pub struct Raised {
+    pub message: String,
+    pub cause: Cause,
+    pub caller: &'static Location<'static>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// The fault is another rank's.
+    Released,
+    Interrupted,
+    Other,
+}
+
+/// The run that a collective's timing belongs to, and the step if one is under way.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Position {
+    pub(crate) run: Option<u64>,
+    pub(crate) step: Option<u64>,
+}
+
+pub struct Context {
+    pub communicator: Communicator,
+    pub device: Device,
+    pub(crate) recorder: Arc<dyn Recorder>,
+    pub(crate) position: Mutex<Position>,
+    pub(crate) highest_run: AtomicU64,
+    pub(crate) newest_trainer_steps: Mutex<Option<u64>>,
+    stop: AtomicBool,
+    raised: Mutex<Option<Raised>>,
+}
+
+static OF_PROCESS: OnceLock<Arc<Context>> = OnceLock::new();
+
+thread_local! {
+    static OF_THREAD: RefCell<Option<Arc<Context>>> = const { RefCell::new(None) };
+}
+
+impl Context {
+    pub fn new(communicator: Communicator, device: Device, recorder: Arc<dyn Recorder>) -> Arc<Self> {
+        Arc::new(Self {
+            communicator,
+            device,
+            recorder,
+            position: Mutex::default(),
+            highest_run: AtomicU64::new(0),
+            newest_trainer_steps: Mutex::default(),
+            stop: AtomicBool::new(false),
+            raised: Mutex::default(),
+        })
+    }
+
+    /// Makes this process the rank, including any thread that a cell starts.
+    pub fn install_for_process(self: &Arc<Self>) {
+        OF_PROCESS.get_or_init(|| self.clone());
+    }
+
+    /// Makes this thread the rank.
+    pub fn install_for_thread(self: &Arc<Self>) {
+        OF_THREAD.set(Some(self.clone()));
+    }
+
+    pub(crate) fn current() -> Arc<Self> {
+        let context = OF_THREAD.with_borrow(Clone::clone).or_else(|| OF_PROCESS.get().cloned());
+        context.expect("rankbook's functions run only in a cell of its kernel")
+    }
+
+    /// While this is set on any rank, training stops after each step.
+    pub fn set_stop(&self, stop: bool) {
+        self.stop.store(stop, SeqCst);
+    }
+
+    pub(crate) fn wants_stop(&self) -> bool {
+        self.stop.load(SeqCst)
+    }
+
+    /// Any thread may ask, unlike the trainer itself.
+    pub fn newest_trainer_steps(&self) -> Option<u64> {
+        *lock(&self.newest_trainer_steps)
+    }
+
+    pub fn take_raised(&self) -> Option<Raised> {
+        lock(&self.raised).take()
+    }
+
+    #[track_caller]
+    pub(crate) fn raise(&self, cause: Cause, message: String) -> candle_core::Error {
+        *lock(&self.raised) = Some(Raised { message: message.clone(), cause, caller: Location::caller() });
+        candle_core::Error::Msg(message)
+    }
+
+    /// Records a call that worked, or raises its error.
+    #[track_caller]
+    pub(crate) fn settle<T>(&self, outcome: rankbook_collective::Result<(T, Collective)>) -> crate::Result<T> {
+        match outcome {
+            Ok((value, timing)) => {
+                let run = lock(&self.position).run;
+                if let Some(run) = run {
+                    self.recorder.event(run, Event::Collective(timing));
+                }
+                Ok(value)
+            }
+            Err(error @ Error::PeerLeft { departure: Departure::Failed | Departure::Lost, .. }) => {
+                Err(self.raise(Cause::Released, error.to_string()))
+            }
+            Err(error) => Err(self.raise(Cause::Other, error.to_string())),
+        }
+    }
+
+    pub(crate) fn rank(&self) -> usize {
+        self.communicator.world().rank()
+    }
+
+    pub(crate) fn world_size(&self) -> usize {
+        self.communicator.world().size()
+    }
+}
+
+/// Why a step was skipped. Cells learn it from the outcome's own fields, and the kernel from this.
+pub fn overflow_of(outcome: &StepOutcome) -> Option<&Overflow> {
+    outcome.overflow.as_ref()
+}
+
+/// This rank's number, from 0.
+pub fn rank() -> usize {
+    Context::current().rank()
+}
+
+/// The number of ranks.
+pub fn world_size() -> usize {
+    Context::current().world_size()
+}
+
+/// The device that this rank computes on.
+pub fn device() -> Device {
+    Context::current().device.clone()
+}

@@ -1,0 +1,66 @@
+use std::cell::RefCell;
+use std::ops::Index;
+
+use candle_core::{DType, Device, Tensor};
+use rankbook_events::series;
+
+use super::Dataset;
+use crate::{Result, refuse};
+
+/// The rows that a loss is given. `batch["x"]` is a column on this rank's device, with floats in the working precision.
+#[derive(Debug)]
+pub struct Batch {
+    rows: Dataset,
+    step: u64,
+    training: bool,
+    logged: RefCell<Vec<(String, Tensor)>>,
+}
+
+impl Batch {
+    pub(crate) fn new(rows: &Dataset, dtype: DType, device: &Device, step: u64, training: bool) -> Result<Self> {
+        Ok(Self { rows: rows.for_model(dtype, device)?, step, training, logged: RefCell::default() })
+    }
+
+    /// The step that is being taken, from 1. In `evaluate`, the number of steps so far.
+    pub fn step(&self) -> u64 {
+        self.step
+    }
+
+    /// False in `evaluate`.
+    pub fn is_training(&self) -> bool {
+        self.training
+    }
+
+    /// Records a tensor of one element in the series `name`. `evaluate` takes it to be a mean over the batch's rows.
+    pub fn log(&self, name: &str, value: &Tensor) {
+        self.logged.borrow_mut().push((name.to_owned(), value.detach()));
+    }
+
+    /// The logged values, each as f64 of shape `[1]`. Of two with one name, the later stands.
+    pub(crate) fn into_logged(self) -> Result<Vec<(String, Tensor)>> {
+        let mut values: Vec<(String, Tensor)> = Vec::new();
+        for (name, value) in self.logged.into_inner() {
+            if name.is_empty() || series::BUILT_IN.contains(&name.as_str()) {
+                refuse!("batch.log: the name is {name:?}, but it must not be empty or one of {:?}", series::BUILT_IN);
+            }
+            if value.elem_count() != 1 {
+                refuse!(
+                    "batch.log: {name:?} has the shape {:?}, but it must have one element; take its mean_all() first",
+                    value.dims()
+                );
+            }
+            values.retain(|(earlier, _)| *earlier != name);
+            values.push((name, value.to_dtype(DType::F64)?.reshape(1)?));
+        }
+        Ok(values)
+    }
+}
+
+impl Index<&str> for Batch {
+    type Output = Tensor;
+
+    #[track_caller]
+    fn index(&self, name: &str) -> &Tensor {
+        &self.rows[name]
+    }
+}

@@ -1,0 +1,104 @@
+use std::fmt;
+use std::ops::Index;
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Tensor};
+
+use crate::{Result, refuse};
+
+/// Named columns with one row for each index of dimension 0. Clones share the data.
+///
+/// `dataset["x"]` is a whole column.
+#[derive(Clone)]
+pub struct Dataset {
+    columns: Arc<[(String, Tensor)]>,
+    rows: usize,
+}
+
+impl Dataset {
+    /// The columns must have distinct names and equal numbers of rows.
+    pub fn new<Name: Into<String>>(columns: impl IntoIterator<Item = (Name, Tensor)>) -> Result<Self> {
+        let mut checked: Vec<(String, Tensor)> = Vec::new();
+        for (name, column) in columns {
+            let name = name.into();
+            let Some(&rows) = column.dims().first() else {
+                refuse!("Dataset: the column {name:?} is a scalar, but it needs a dimension 0 for its rows");
+            };
+            if checked.iter().any(|(earlier, _)| *earlier == name) {
+                refuse!("Dataset: two columns are named {name:?}, but names must differ");
+            }
+            if let Some((first, other)) = checked.first().filter(|(_, other)| other.dims()[0] != rows) {
+                refuse!(
+                    "Dataset: the column {name:?} has {rows} rows and {first:?} has {}, but all must have the same number",
+                    other.dims()[0]
+                );
+            }
+            checked.push((name, column.detach().contiguous()?));
+        }
+        let Some((_, first)) = checked.first() else {
+            refuse!("Dataset: there are no columns, but it needs one or more")
+        };
+        Ok(Self { rows: first.dims()[0], columns: checked.into() })
+    }
+
+    /// The number of rows.
+    pub fn len(&self) -> usize {
+        self.rows
+    }
+
+    /// Whether there are no rows.
+    pub fn is_empty(&self) -> bool {
+        self.rows == 0
+    }
+
+    /// The first `rows` rows, and the rest. If there are fewer, the rest is empty.
+    pub fn split_at(&self, rows: usize) -> (Dataset, Dataset) {
+        let rows = rows.min(self.rows);
+        (self.slice(0, rows), self.slice(rows, self.rows - rows))
+    }
+
+    pub(crate) fn slice(&self, start: usize, rows: usize) -> Self {
+        self.map(rows, |column| column.narrow(0, start, rows)).expect("the rows lie in every column")
+    }
+
+    pub(super) fn select(&self, rows: &[u32]) -> Result<Self> {
+        self.map(rows.len(), |column| column.index_select(&Tensor::new(rows, column.device())?, 0))
+    }
+
+    /// Floats are converted to `dtype`, and integers are kept.
+    pub(super) fn for_model(&self, dtype: DType, device: &Device) -> Result<Self> {
+        self.map(self.rows, |column| {
+            column.to_device(device)?.to_dtype(if column.dtype().is_float() { dtype } else { column.dtype() })
+        })
+    }
+
+    fn map(&self, rows: usize, change: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
+        let columns = self.columns.iter().map(|(name, column)| Ok((name.clone(), change(column)?)));
+        Ok(Self { columns: columns.collect::<Result<_>>()?, rows })
+    }
+}
+
+impl Index<&str> for Dataset {
+    type Output = Tensor;
+
+    #[track_caller]
+    fn index(&self, name: &str) -> &Tensor {
+        match self.columns.iter().find(|(known, _)| known == name) {
+            Some((_, column)) => column,
+            None => {
+                let names: Vec<_> = self.columns.iter().map(|(name, _)| name).collect();
+                panic!("no column is named {name:?}; the columns are {names:?}")
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Dataset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Dataset({} rows", self.rows)?;
+        for (name, column) in self.columns.iter() {
+            write!(f, ", {name}: {} {:?}", column.dtype().as_str(), &column.dims()[1..])?;
+        }
+        write!(f, ")")
+    }
+}

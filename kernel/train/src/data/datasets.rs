@@ -1,0 +1,24 @@
+//! Data sets that come with rankbook.
+
+use std::io::Read;
+
+use candle_core::{Device, Error, Tensor};
+
+use super::Dataset;
+use crate::Result;
+
+/// 1,797 handwritten digits of 8 × 8 pixels: `x` is 64 f32 values from 0 to 1, and `y` is the digit as u32.
+///
+/// This is the test part of "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak (1998), from
+/// the UCI Machine Learning Repository, under CC BY 4.0.
+pub fn digits() -> Result<Dataset> {
+    const PIXELS: usize = 64;
+    let mut text = String::new();
+    flate2::read::GzDecoder::new(&include_bytes!("../../data/digits.csv.gz")[..]).read_to_string(&mut text)?;
+    let fields = text.lines().flat_map(|line| line.split(',')).map(|field| field.parse().map_err(Error::wrap));
+    let fields = fields.collect::<Result<Vec<u8>>>()?;
+    let rows = fields.chunks_exact(PIXELS + 1);
+    let x: Vec<f32> = rows.clone().flat_map(|row| &row[..PIXELS]).map(|&pixel| f32::from(pixel) / 16.0).collect();
+    let y: Vec<u32> = rows.map(|row| row[PIXELS].into()).collect();
+    Dataset::new([("x", Tensor::from_vec(x, (y.len(), PIXELS), &Device::Cpu)?), ("y", Tensor::new(y, &Device::Cpu)?)])
+}

@@ -1,0 +1,65 @@
+//! The buffers that hold a step's gradients, and what has been found out about them.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use candle_core::{DType, Device, Tensor, TensorId};
+
+use super::plan::cut_by_size;
+use crate::params::Parameter;
+use crate::{Result, kernels};
+
+pub(crate) struct Buckets {
+    /// In backward order.
+    pub(crate) slots: Vec<Slot>,
+    /// In the order in which they are reduced.
+    pub(super) buckets: Vec<Bucket>,
+    pub(super) slot_of_node: HashMap<TensorId, usize>,
+    /// f64 for each slot: 1 if this rank's own gradient was not finite.
+    pub(crate) faults: Tensor,
+    /// f64 for each slot: the sum of squares of its reduced and unscaled gradient.
+    pub(crate) squares: Tensor,
+}
+
+/// One parameter's views into the shared buffers.
+pub(crate) struct Slot {
+    pub(crate) parameter: Parameter,
+    pub(crate) gradient: Tensor,
+    pub(super) fault: Tensor,
+    squares: Tensor,
+}
+
+pub(super) struct Bucket {
+    pub(super) slots: Range<usize>,
+    pub(super) flat: Tensor,
+}
+
+impl Buckets {
+    pub(crate) fn new(order: Vec<Parameter>, bucket_bytes: usize, device: &Device) -> Result<Self> {
+        let lengths: Vec<_> = order.iter().map(|parameter| parameter.master.elem_count()).collect();
+        let (faults, squares) =
+            (Tensor::zeros(order.len(), DType::F64, device)?, Tensor::zeros(order.len(), DType::F64, device)?);
+        let (mut slots, mut buckets) = (Vec::new(), Vec::new());
+        for range in cut_by_size(&lengths, bucket_bytes) {
+            let flat = Tensor::zeros(lengths[range.clone()].iter().sum::<usize>(), DType::F32, device)?;
+            let mut offset = 0;
+            for index in range.clone() {
+                slots.push(Slot {
+                    parameter: order[index].clone(),
+                    gradient: flat.narrow(0, offset, lengths[index])?,
+                    fault: faults.narrow(0, index, 1)?,
+                    squares: squares.narrow(0, index, 1)?,
+                });
+                offset += lengths[index];
+            }
+            buckets.push(Bucket { slots: range, flat });
+        }
+        let slot_of_node = order.iter().map(|parameter| parameter.node.id()).zip(0..).collect();
+        Ok(Self { slots, buckets, slot_of_node, faults, squares })
+    }
+
+    /// Divides the summed gradients, and fills `squares`.
+    pub(crate) fn unscale(&self, divisor: f64) -> Result<()> {
+        self.slots.iter().try_for_each(|slot| kernels::unscale(&slot.gradient, divisor.recip(), &slot.squares))
+    }
+}

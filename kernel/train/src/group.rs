@@ -1,0 +1,146 @@
+//! Collectives on tensors.
+
+use std::fmt;
+use std::sync::Arc;
+
+use candle_core::{DType, Tensor};
+use rankbook_collective::{Call, Op, Reduce};
+use rankbook_events::Lane;
+
+use crate::context::Context;
+use crate::memory::{InPlace, element_of};
+use crate::{Result, lock};
+
+/// The group of all ranks.
+pub fn world() -> Group {
+    Group::world_of(&Context::current())
+}
+
+/// Ranks that make collective calls together.
+///
+/// Every member must make the same calls in the same order, with one shape and type. Inputs are never changed, each
+/// call is timed and recorded, and no gradient flows through a result.
+#[derive(Clone)]
+pub struct Group {
+    context: Arc<Context>,
+    members: rankbook_collective::Group,
+    purpose: &'static str,
+}
+
+impl Group {
+    pub(crate) fn world_of(context: &Arc<Context>) -> Self {
+        Self { context: context.clone(), members: context.communicator.world().clone(), purpose: "" }
+    }
+
+    /// Names the calls in errors, since the user does not know that rankbook makes them.
+    pub(crate) fn on_behalf_of(self, purpose: &'static str) -> Self {
+        Self { purpose, ..self }
+    }
+
+    /// This rank's number in the group, from 0.
+    pub fn rank(&self) -> usize {
+        self.members.rank()
+    }
+
+    /// The number of ranks in the group.
+    pub fn size(&self) -> usize {
+        self.members.size()
+    }
+
+    /// Combines the ranks' tensors element by element, in rank order. Every rank gets the same bits.
+    #[track_caller]
+    pub fn all_reduce(&self, tensor: &Tensor, reduce: Reduce) -> Result<Tensor> {
+        self.run(&self.call(Op::AllReduce(reduce), tensor)?, own_copy(tensor)?)
+    }
+
+    /// The tensor of the rank `root`.
+    #[track_caller]
+    pub fn broadcast(&self, tensor: &Tensor, root: usize) -> Result<Tensor> {
+        self.run(&self.call(Op::Broadcast { root }, tensor)?, own_copy(tensor)?)
+    }
+
+    /// The ranks' tensors joined along dimension 0, in rank order.
+    #[track_caller]
+    pub fn all_gather(&self, tensor: &Tensor) -> Result<Tensor> {
+        let call = self.call(Op::AllGather, tensor)?;
+        let mut shape = call.shape.clone();
+        shape[0] *= self.size();
+        let whole = Tensor::zeros(shape, tensor.dtype(), tensor.device())?;
+        if tensor.elem_count() > 0 {
+            whole.slice_set(&tensor.detach().contiguous()?, 0, self.rank() * call.shape[0])?;
+        }
+        self.run(&call, whole)
+    }
+
+    /// Reduces, cuts dimension 0 into equal blocks, and gives block r to rank r.
+    #[track_caller]
+    pub fn reduce_scatter(&self, tensor: &Tensor, reduce: Reduce) -> Result<Tensor> {
+        let call = self.call(Op::ReduceScatter(reduce), tensor)?;
+        let rows = call.shape[0] / self.size();
+        own_copy(&self.run(&call, own_copy(tensor)?)?.narrow(0, self.rank() * rows, rows)?)
+    }
+
+    /// Cuts dimension 0 into equal blocks. Block j of rank i becomes block i of rank j.
+    #[track_caller]
+    pub fn all_to_all(&self, tensor: &Tensor) -> Result<Tensor> {
+        self.run(&self.call(Op::AllToAll, tensor)?, own_copy(tensor)?)
+    }
+
+    /// Returns once every rank has called it.
+    #[track_caller]
+    pub fn barrier(&self) -> Result<()> {
+        let nothing = Tensor::zeros(0, DType::U8, &self.context.device)?;
+        self.run(&self.call(Op::Barrier, &nothing)?, nothing).map(drop)
+    }
+
+    /// The group of the ranks that give the same `color`, in their old order. Every rank must call it.
+    #[track_caller]
+    pub fn split(&self, color: usize) -> Result<Group> {
+        let members = self.context.settle(self.context.communicator.split(&self.members, color as i64))?;
+        Ok(Self { members, ..self.clone() })
+    }
+
+    /// Every rank's bytes, which may differ in length.
+    #[track_caller]
+    pub(crate) fn gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let device = &self.context.device;
+        let lengths = self.all_gather(&Tensor::new(&[bytes.len() as u32], device)?)?.to_vec1::<u32>()?;
+        let mut padded = bytes.to_vec();
+        padded.resize(lengths.iter().fold(1, |longest, &length| longest.max(length as usize)), 0);
+        let mut rows = self.all_gather(&Tensor::new(padded, device)?.unsqueeze(0)?)?.to_vec2::<u8>()?;
+        rows.iter_mut().zip(lengths).for_each(|(row, length)| row.truncate(length as usize));
+        Ok(rows)
+    }
+
+    pub(crate) fn call(&self, op: Op, tensor: &Tensor) -> Result<Call> {
+        let step = lock(&self.context.position).step;
+        let call = Call {
+            purpose: self.purpose.to_owned(),
+            step,
+            ..Call::new(op, element_of(tensor.dtype())?, tensor.dims())
+        };
+        call.check(self.size()).map_err(|error| candle_core::Error::Msg(error.to_string()))?;
+        Ok(call)
+    }
+
+    #[track_caller]
+    fn run(&self, call: &Call, whole: Tensor) -> Result<Tensor> {
+        let mut buffer = InPlace(whole);
+        let timing = self.context.communicator.run(Lane::Model, &self.members, call, &mut buffer);
+        self.context.settle(timing.map(|timing| (buffer.0, timing)))
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Group({})", self.members.members().iter().copied().collect::<rankbook_events::RankSet>())
+    }
+}
+
+/// A contiguous copy with storage of its own. `Tensor::copy` would keep a view's whole storage and its strides.
+fn own_copy(tensor: &Tensor) -> Result<Tensor> {
+    if tensor.elem_count() == 0 {
+        return Tensor::zeros(tensor.shape(), tensor.dtype(), tensor.device());
+    }
+    tensor.detach().force_contiguous()
+}

@@ -1,0 +1,130 @@
+//! The arithmetic of the hot loop, in place on flat tensors.
+//!
+//! Invariant: a kernel returns nothing. What it finds goes into a tensor, so that a step reads its results from
+//! the device once.
+
+use candle_core::{DType, Tensor};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use crate::Result;
+use crate::memory::{read, write};
+
+/// Sets or adds `gradient` to the f32 `total`, and sets the f64 `fault` to 1 if the result is not finite.
+pub(crate) fn accumulate(gradient: &Tensor, total: &Tensor, first: bool, fault: &Tensor) -> Result<()> {
+    let gradient = gradient.to_dtype(DType::F32)?.contiguous()?;
+    let finite = write(total, |total: &mut [f32]| {
+        read(&gradient, |gradient: &[f32]| {
+            total.iter_mut().zip(gradient).fold(true, |finite, (total, &gradient)| {
+                *total = if first { gradient } else { *total + gradient };
+                finite & total.is_finite()
+            })
+        })
+    })??;
+    write(fault, |fault: &mut [f64]| fault[0] = f64::from(!finite))
+}
+
+/// Multiplies `gradient` by `factor`, and sets `squares` to the sum of the results' squares.
+///
+/// That sum is taken in f64, where squares of f32 cannot overflow, so it is finite exactly if every element is.
+pub(crate) fn unscale(gradient: &Tensor, factor: f64, squares: &Tensor) -> Result<()> {
+    let sum = write(gradient, |gradient: &mut [f32]| {
+        let mut sums = [0.0; 8];
+        let mut add = |values: &mut [f32]| {
+            for (sum, value) in sums.iter_mut().zip(values) {
+                *value = (f64::from(*value) * factor) as f32;
+                *sum += f64::from(*value) * f64::from(*value);
+            }
+        };
+        let (blocks, rest) = gradient.as_chunks_mut::<8>();
+        blocks.iter_mut().for_each(|block| add(block));
+        add(rest);
+        sums.iter().sum()
+    })?;
+    write(squares, |squares: &mut [f64]| squares[0] = sum)
+}
+
+/// One parameter's flat tensors.
+pub struct Weights<'a> {
+    pub(crate) master: &'a Tensor,
+    pub(crate) working: &'a Tensor,
+    pub(crate) gradient: &'a Tensor,
+    /// What clipping multiplies the gradient by.
+    pub(crate) clip: f32,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct SgdStep {
+    pub(crate) lr: f32,
+    pub(crate) momentum: f32,
+    pub(crate) weight_decay: f32,
+}
+
+pub(crate) fn sgd(weights: &Weights<'_>, velocity: Option<&Tensor>, step: SgdStep) -> Result<()> {
+    let slope = |weight: f32, gradient: f32| gradient * weights.clip + step.weight_decay * weight;
+    update(weights, |master, gradient| {
+        let pairs = master.iter_mut().zip(gradient);
+        let Some(velocity) = velocity else {
+            pairs.for_each(|(weight, &gradient)| *weight -= step.lr * slope(*weight, gradient));
+            return Ok(());
+        };
+        write(velocity, |velocity: &mut [f32]| {
+            for ((weight, &gradient), velocity) in pairs.zip(velocity) {
+                *velocity = step.momentum * *velocity + slope(*weight, gradient);
+                *weight -= step.lr * *velocity;
+            }
+        })
+    })
+}
+
+/// The scalars of one AdamW update, worked out in f64 and rounded once.
+#[derive(Clone, Copy)]
+pub(crate) struct AdamStep {
+    /// 1 - lr * weight decay.
+    pub(crate) keep: f32,
+    /// 1 - beta 1.
+    pub(crate) mean_rate: f32,
+    pub(crate) beta2: f32,
+    /// 1 - beta 2.
+    pub(crate) variance_rate: f32,
+    /// lr / (1 - beta 1 ^ updates).
+    pub(crate) step_size: f32,
+    /// The root of 1 - beta 2 ^ updates.
+    pub(crate) correction: f32,
+    pub(crate) eps: f32,
+}
+
+pub(crate) fn adamw(weights: &Weights<'_>, mean: &Tensor, variance: &Tensor, step: AdamStep) -> Result<()> {
+    let clip = weights.clip;
+    update(weights, |master, gradient| {
+        write(mean, |mean: &mut [f32]| {
+            write(variance, |variance: &mut [f32]| {
+                for (((weight, &gradient), mean), variance) in master.iter_mut().zip(gradient).zip(mean).zip(variance) {
+                    let gradient = gradient * clip;
+                    *mean += (gradient - *mean) * step.mean_rate;
+                    *variance = *variance * step.beta2 + gradient * gradient * step.variance_rate;
+                    *weight =
+                        *weight * step.keep - step.step_size * (*mean / (variance.sqrt() / step.correction + step.eps));
+                }
+            })
+        })?
+    })
+}
+
+fn update(weights: &Weights<'_>, rule: impl FnOnce(&mut [f32], &[f32]) -> Result<()>) -> Result<()> {
+    write(weights.master, |master| read(weights.gradient, |gradient| rule(master, gradient)))???;
+    round(weights.master, weights.working)
+}
+
+/// Sets a working copy from its master.
+pub(crate) fn round(master: &Tensor, working: &Tensor) -> Result<()> {
+    match working.dtype() {
+        DType::F16 => {
+            read(master, |master| write(working, |working: &mut [f16]| working.convert_from_f32_slice(master)))?
+        }
+        DType::BF16 => {
+            read(master, |master| write(working, |working: &mut [bf16]| working.convert_from_f32_slice(master)))?
+        }
+        other => working.slice_set(&master.to_dtype(other)?, 0, 0),
+    }
+}

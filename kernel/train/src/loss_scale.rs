@@ -1,0 +1,126 @@
+//! Chooses the loss scale for the next step.
+//!
+//! Invariant: the only input is the overflow flag that all ranks agreed on, so all ranks hold the same scale.
+
+use std::fmt;
+
+use rankbook_events::Scaling;
+
+use crate::{Result, refuse};
+
+/// The factor by which the loss is multiplied before the backward pass, so that small gradients survive in f16.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LossScale {
+    pub(crate) scaling: Scaling,
+    initial: f32,
+    growth_factor: f32,
+    backoff_factor: f32,
+    growth_interval: u64,
+    min: f32,
+}
+
+/// The part of loss scaling that changes as a run goes on.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ScaleState {
+    pub(crate) scale: f32,
+    clean_steps: u64,
+}
+
+impl LossScale {
+    /// Starts at 65,536, halves at each overflow down to 1, and doubles after 2,000 clean steps in a row.
+    pub fn dynamic() -> Self {
+        Self {
+            scaling: Scaling::Dynamic,
+            initial: 65_536.0,
+            growth_factor: 2.0,
+            backoff_factor: 0.5,
+            growth_interval: 2000,
+            min: 1.0,
+        }
+    }
+
+    /// Never changes. A step that overflows is still skipped.
+    pub fn fixed(scale: f64) -> Self {
+        Self { scaling: Scaling::Fixed, ..Self::dynamic().initial(scale) }
+    }
+
+    pub(crate) fn off() -> Self {
+        Self { scaling: Scaling::Off, ..Self::fixed(1.0) }
+    }
+
+    /// The scale of the first step.
+    pub fn initial(self, scale: f64) -> Self {
+        Self { initial: scale as f32, ..self }
+    }
+
+    /// What the scale is multiplied by when it grows.
+    pub fn growth_factor(self, factor: f64) -> Self {
+        Self { growth_factor: factor as f32, ..self }
+    }
+
+    /// What the scale is multiplied by at an overflow.
+    pub fn backoff_factor(self, factor: f64) -> Self {
+        Self { backoff_factor: factor as f32, ..self }
+    }
+
+    /// How many clean steps in a row make the scale grow.
+    pub fn growth_interval(self, steps: u64) -> Self {
+        Self { growth_interval: steps, ..self }
+    }
+
+    /// The floor of the scale.
+    pub fn min(self, scale: f64) -> Self {
+        Self { min: scale as f32, ..self }
+    }
+
+    pub(crate) fn start(&self) -> Result<ScaleState> {
+        let Self { initial, growth_factor, backoff_factor, min, .. } = *self;
+        let dynamic = self.scaling == Scaling::Dynamic;
+        for (name, value) in [(if dynamic { "initial" } else { "scale" }, initial), ("min", min)] {
+            if !(value.is_finite() && value > 0.0) {
+                refuse!("LossScale: {name} is {value}, but it must be finite in f32 and above 0");
+            }
+        }
+        if dynamic && initial < min {
+            refuse!("LossScale: initial is {initial}, but it must be at least min, {min}");
+        }
+        if !(growth_factor.is_finite() && growth_factor > 1.0) {
+            refuse!("LossScale: growth_factor is {growth_factor}, but it must be finite and above 1");
+        }
+        if !(backoff_factor > 0.0 && backoff_factor < 1.0) {
+            refuse!("LossScale: backoff_factor is {backoff_factor}, but it must be above 0 and below 1");
+        }
+        if self.growth_interval == 0 {
+            refuse!("LossScale: growth_interval is 0, but it must be at least 1");
+        }
+        Ok(ScaleState { scale: initial, clean_steps: 0 })
+    }
+
+    pub(crate) fn after_step(&self, state: ScaleState, overflowed: bool) -> ScaleState {
+        let ScaleState { scale, clean_steps } = state;
+        if self.scaling != Scaling::Dynamic {
+            state
+        } else if overflowed {
+            ScaleState { scale: (scale * self.backoff_factor).max(self.min), clean_steps: 0 }
+        } else if clean_steps + 1 < self.growth_interval {
+            ScaleState { scale, clean_steps: clean_steps + 1 }
+        } else {
+            let grown = scale * self.growth_factor;
+            ScaleState { scale: if grown.is_finite() { grown } else { scale }, clean_steps: 0 }
+        }
+    }
+}
+
+impl fmt::Display for LossScale {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { initial, growth_factor, backoff_factor, growth_interval, min, .. } = self;
+        match self.scaling {
+            Scaling::Off => write!(f, "off"),
+            Scaling::Fixed => write!(f, "fixed at {initial}"),
+            Scaling::Dynamic => write!(
+                f,
+                "dynamic from {initial}, x{growth_factor} after {growth_interval} clean steps, x{backoff_factor} at an overflow, min {min}"
+            ),
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! Scores for a classifier. They are taken in f32, because candle sums f16 in f16.
+
+use candle_core::{D, DType, Tensor};
+
+use crate::{Result, refuse};
+
+/// The mean cross-entropy, as an f32 scalar. `labels` are integers, shaped like `logits` without its last dimension.
+pub fn cross_entropy(logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
+    let (logits, labels) = as_rows("cross_entropy", logits, labels)?;
+    candle_nn::loss::cross_entropy(&logits, &labels)
+}
+
+/// The share of rows whose highest logit is the label's, as an f32 scalar.
+pub fn accuracy(logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
+    let (logits, labels) = as_rows("accuracy", &logits.detach(), labels)?;
+    logits.argmax(D::Minus1)?.eq(&labels)?.to_dtype(DType::F32)?.mean_all()
+}
+
+fn as_rows(function: &str, logits: &Tensor, labels: &Tensor) -> Result<(Tensor, Tensor)> {
+    let Some((&classes, _)) = logits.dims().split_last().filter(|(_, rows)| *rows == labels.dims()) else {
+        refuse!(
+            "{function}: the logits have the shape {:?} and the labels {:?}, but the labels' must be the logits' without its last dimension",
+            logits.dims(),
+            labels.dims()
+        );
+    };
+    if !labels.dtype().is_int() {
+        refuse!(
+            "{function}: the labels are {}, but they must be class numbers; convert them with to_dtype(DType::U32)",
+            labels.dtype().as_str()
+        );
+    }
+    Ok((
+        logits.to_dtype(DType::F32)?.reshape((labels.elem_count(), classes))?,
+        labels.flatten_all()?.to_dtype(DType::U32)?,
+    ))
+}

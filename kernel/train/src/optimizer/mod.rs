@@ -1,0 +1,32 @@
+//! Update rules. An optimizer is only settings: its state is kept by the trainer, with the rest of a run's.
+
+mod adamw;
+mod sgd;
+
+use candle_core::Tensor;
+
+pub use adamw::AdamW;
+pub use sgd::Sgd;
+
+use crate::kernels::Weights;
+use crate::{Result, refuse};
+
+/// Cells cannot name this trait, so it is free to change.
+pub trait Optimizer: std::fmt::Debug + 'static {
+    fn check(&self) -> Result<()>;
+
+    fn initial_lr(&self) -> f64;
+
+    /// How many f32 tensors of state each parameter has. They start at zero.
+    fn moments(&self) -> usize;
+
+    /// Changes the master and the working copy. `update` counts from 1.
+    fn apply(&self, weights: &Weights<'_>, moments: &[Tensor], lr: f64, update: u64) -> Result<()>;
+}
+
+fn check_not_negative(optimizer: &str, settings: &[(&str, f64)]) -> Result<()> {
+    match settings.iter().find(|(_, value)| !(value.is_finite() && *value >= 0.0)) {
+        Some((name, value)) => refuse!("{optimizer}: {name} is {value}, but it must be finite and at least 0"),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,171 @@
+//! A model's parameters: f32 masters behind the working copies that the model computes with.
+
+mod builder;
+mod file;
+mod init;
+mod parameter;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::hash::Hasher;
+use std::sync::{Arc, Mutex};
+
+use candle_core::{DType, Device, Tensor};
+use candle_nn::VarBuilder;
+use twox_hash::XxHash64;
+
+pub(crate) use parameter::{Kind, Parameter};
+
+use crate::context::device;
+use crate::{Result, lock, memory, refuse};
+
+/// The type that a model computes in. Master weights, gradient sums and optimizer state are always f32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    F32,
+    F16,
+    Bf16,
+}
+
+impl Precision {
+    pub(crate) fn dtype(self) -> DType {
+        match self {
+            Self::F32 => DType::F32,
+            Self::F16 => DType::F16,
+            Self::Bf16 => DType::BF16,
+        }
+    }
+}
+
+/// The named parameters of a model. Clones share them.
+#[derive(Clone)]
+pub struct Params(Arc<Shared>);
+
+struct Shared {
+    precision: Precision,
+    seed: u64,
+    device: Device,
+    table: Mutex<Table>,
+}
+
+#[derive(Default)]
+struct Table {
+    by_name: BTreeMap<String, (Parameter, Kind)>,
+    /// Counts additions and changes of kind, after which a trainer plans again.
+    revision: u64,
+}
+
+impl Params {
+    /// An empty set. A parameter's initial values depend on `seed` and its name alone.
+    pub fn new(precision: Precision, seed: u64) -> Self {
+        Self(Arc::new(Shared { precision, seed, device: device(), table: Mutex::default() }))
+    }
+
+    /// What a model is built from. It gives the same tensor for the same name, and updates change that tensor in place.
+    pub fn builder(&self) -> VarBuilder<'static> {
+        VarBuilder::from_backend(
+            Box::new(builder::Source(self.clone())),
+            self.precision().dtype(),
+            self.0.device.clone(),
+        )
+    }
+
+    /// A copy of a parameter's f32 master weights.
+    pub fn get(&self, name: &str) -> Result<Tensor> {
+        self.find(name)?.whole_master()?.copy()
+    }
+
+    /// Stops training the parameter called `prefix`, or those whose names begin with `prefix` and a dot.
+    pub fn freeze(&self, prefix: &str) -> Result<()> {
+        if !self.all().iter().any(|parameter| has_prefix(&parameter.name, prefix)) {
+            refuse!("freeze: no parameter is named {prefix:?} or lies under it; {}", self.names_in_brief());
+        }
+        let mut table = lock(&self.0.table);
+        table
+            .by_name
+            .iter_mut()
+            .filter(|(name, _)| has_prefix(name, prefix))
+            .for_each(|(_, entry)| entry.1 = Kind::Frozen);
+        table.revision += 1;
+        Ok(())
+    }
+
+    /// A hash of every name, shape and master bit. It is equal on ranks whose replicas are.
+    pub fn checksum(&self) -> Result<u64> {
+        let mut hasher = XxHash64::with_seed(0);
+        for parameter in self.all() {
+            hasher.write(format!("{} {:?}\n", parameter.name, parameter.dims()).as_bytes());
+            memory::read(&parameter.master.to_device(&Device::Cpu)?, |bytes| hasher.write(bytes))?;
+        }
+        Ok(hasher.finish())
+    }
+
+    pub(crate) fn precision(&self) -> Precision {
+        self.0.precision
+    }
+
+    pub(crate) fn seed(&self) -> u64 {
+        self.0.seed
+    }
+
+    pub(crate) fn revision(&self) -> u64 {
+        lock(&self.0.table).revision
+    }
+
+    /// In order of name.
+    pub(crate) fn all(&self) -> Vec<Parameter> {
+        lock(&self.0.table).by_name.values().map(|(parameter, _)| parameter.clone()).collect()
+    }
+
+    /// In order of name.
+    pub(crate) fn trained(&self) -> Vec<Parameter> {
+        let table = lock(&self.0.table);
+        table
+            .by_name
+            .values()
+            .filter(|(_, kind)| *kind == Kind::Trained)
+            .map(|(parameter, _)| parameter.clone())
+            .collect()
+    }
+
+    pub(crate) fn elements(&self) -> usize {
+        self.all().iter().map(|parameter| parameter.master.elem_count()).sum()
+    }
+
+    fn find(&self, name: &str) -> Result<Parameter> {
+        let found = lock(&self.0.table).by_name.get(name).map(|(parameter, _)| parameter.clone());
+        match found {
+            Some(parameter) => Ok(parameter),
+            None => refuse!("no parameter is named {name:?}; {}", self.names_in_brief()),
+        }
+    }
+
+    fn names_in_brief(&self) -> String {
+        match self.all().as_slice() {
+            [] => "there are none until a model is built from params.builder()".to_owned(),
+            all => format!("there are {}", in_brief(all.iter().map(|parameter| &parameter.name))),
+        }
+    }
+}
+
+impl fmt::Debug for Params {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Params({:?}, {} tensors, {} elements)", self.precision(), self.all().len(), self.elements())
+    }
+}
+
+/// `layers.1` covers `layers.1.bias`, but not `layers.10.bias`.
+pub(crate) fn has_prefix(name: &str, prefix: &str) -> bool {
+    name.strip_prefix(prefix.trim_end_matches('.')).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+}
+
+/// A list of names for an error, cut short if it is long.
+pub(crate) fn in_brief<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+    const SHOWN: usize = 8;
+    let names: Vec<&str> = names.into_iter().map(String::as_str).collect();
+    match names.len().checked_sub(SHOWN) {
+        Some(more @ 1..) => format!("{} and {more} more", names[..SHOWN].join(", ")),
+        _ => names.join(", "),
+    }
+}

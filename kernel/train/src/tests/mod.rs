@@ -1,0 +1,124 @@
+//! The trainer through its public interface, with a thread for each rank.
+
+mod collectives;
+mod data;
+mod evaluate;
+mod loss_scale;
+mod overflow;
+mod parameters;
+mod parity;
+mod steps;
+
+use std::sync::mpsc::channel;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rankbook_collective::{Departure, shm};
+use rankbook_events::{Event, Progress, RunSetup};
+
+use crate::context::{Context, Recorder};
+use crate::prelude::*;
+
+const DEADLINE: Duration = Duration::from_secs(120);
+
+#[derive(Default)]
+struct Tape {
+    events: Mutex<Vec<Event>>,
+    lifecycle: Mutex<Vec<String>>,
+}
+
+impl Tape {
+    fn pick<T>(&self, pick: impl Fn(Event) -> Option<T>) -> Vec<T> {
+        self.events.lock().unwrap().iter().cloned().filter_map(pick).collect()
+    }
+}
+
+impl Recorder for Tape {
+    fn begin(&self, run: u64, _setup: RunSetup) {
+        self.lifecycle.lock().unwrap().push(format!("begin {run}"));
+    }
+
+    fn event(&self, _run: u64, event: Event) {
+        self.events.lock().unwrap().push(event);
+    }
+
+    fn failing(&self, run: u64, failing: bool) {
+        self.lifecycle.lock().unwrap().push(format!("failing {run} {failing}"));
+    }
+
+    fn end(&self, run: u64) {
+        self.lifecycle.lock().unwrap().push(format!("end {run}"));
+    }
+
+    fn progress(&self, _progress: Progress) {}
+}
+
+/// Runs `job` on each rank, and tells the others when one returns, as the kernel does.
+fn on_ranks<T: Send + 'static>(size: usize, job: impl Fn(&Tape) -> Result<T> + Send + Sync + 'static) -> Vec<T> {
+    let (memory, job) = (shm::create_memory().unwrap(), Arc::new(job));
+    let (sender, results) = channel();
+    let start = |rank| {
+        let tape = Arc::new(Tape::default());
+        let context = Context::new(shm::connect(&memory, rank, size).unwrap(), Device::Cpu, tape.clone());
+        let (own, job, sender) = (context.clone(), job.clone(), sender.clone());
+        std::thread::spawn(move || {
+            own.install_for_thread();
+            let _ = sender.send((rank, std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| job(&tape)))));
+        });
+        context
+    };
+    let contexts: Vec<_> = (0..size).map(start).collect();
+    let monitors = || contexts.iter().map(|context| context.communicator.monitor());
+    let mut values: Vec<_> = (0..size)
+        .map(|_| {
+            let Ok((rank, result)) = results.recv_timeout(DEADLINE) else {
+                panic!("the ranks hang in {:?}", monitors().map(|monitor| monitor.open_call()).collect::<Vec<_>>());
+            };
+            monitors().for_each(|monitor| monitor.note_departure(rank, Departure::Finished));
+            let result = result.unwrap_or_else(|_| panic!("rank {rank} panicked"));
+            (rank, result.unwrap_or_else(|error| panic!("rank {rank} failed: {error}")))
+        })
+        .collect();
+    values.sort_by_key(|(rank, _)| *rank);
+    values.into_iter().map(|(_, value)| value).collect()
+}
+
+fn assert_all_equal<T: PartialEq + std::fmt::Debug>(values: &[T]) {
+    assert!(values.iter().all(|value| *value == values[0]), "{values:?}");
+}
+
+#[track_caller]
+fn assert_refused<T>(result: Result<T>, expected: &str) {
+    let Err(error) = result else { panic!("no error, where {expected:?} was expected") };
+    assert!(error.to_string().contains(expected), "{expected:?} is not in {:?}", error.to_string());
+}
+
+/// The digits classifier. `spoil` may change a batch's pixels.
+fn digits_trainer(params: &Params, spoil: impl Fn(&Batch) -> Result<Tensor> + 'static) -> Result<TrainerBuilder> {
+    let model = Mlp::new(&[64, 128, 10], params.builder())?;
+    let data = Loader::new(datasets::digits()?.split_at(1500).0).global_batch(48);
+    Ok(Trainer::builder(params).data(data).optimizer(AdamW::new(3e-3)).loss(move |batch| {
+        let logits = model.forward(&spoil(batch)?)?;
+        batch.log("accuracy", &accuracy(&logits, &batch["y"])?);
+        cross_entropy(&logits, &batch["y"])
+    }))
+}
+
+fn unspoiled(batch: &Batch) -> Result<Tensor> {
+    Ok(batch["x"].clone())
+}
+
+/// Rows that hold 0, 1, 2 and so on, in the column `x`.
+fn counting(rows: usize) -> Result<Dataset> {
+    Dataset::new([("x", Tensor::arange(0_f32, rows as f32, &device())?)])
+}
+
+/// Trains the one number `w`, from 1, with plain SGD at a rate of 1 and one row for each rank.
+fn scalar_trainer(
+    params: &Params,
+    mut loss: impl FnMut(&Tensor, &Batch) -> Result<Tensor> + 'static,
+) -> Result<TrainerBuilder> {
+    let w = params.builder().get_with_hints((), "w", candle_nn::init::ONE)?;
+    let data = Loader::new(counting(24)?).global_batch(world_size());
+    Ok(Trainer::builder(params).data(data).optimizer(Sgd::new(1.0)).loss(move |batch| loss(&w, batch)))
+}

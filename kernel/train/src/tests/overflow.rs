@@ -1,0 +1,82 @@
+use rankbook_events::{Origin, Overflow};
+
+use super::*;
+
+fn overflows(tape: &Tape) -> Vec<Overflow> {
+    tape.pick(|event| if let Event::Overflow(overflow) = event { Some(overflow) } else { None })
+}
+
+fn spoil_rank_1_at(step: u64, value: f64) -> impl Fn(&Batch) -> Result<Tensor> {
+    move |batch| &batch["x"] + if batch.step() == step && rank() == 1 { value } else { 0.0 }
+}
+
+#[test]
+fn a_bad_batch_on_one_rank_skips_the_step_on_all_in_every_precision() {
+    for (precision, value) in
+        [(Precision::F16, f64::INFINITY), (Precision::Bf16, f64::INFINITY), (Precision::F32, f64::NAN)]
+    {
+        let results = on_ranks(3, move |tape| {
+            let params = Params::new(precision, 7);
+            let trainer =
+                digits_trainer(&params, spoil_rank_1_at(5, value))?.clip_norm(1.0).bucket_bytes(64).build()?;
+            trainer.run(4)?;
+            let before = params.checksum()?;
+
+            let outcome = trainer.step()?;
+
+            assert_eq!((outcome.skipped, outcome.overflow_ranks), (true, vec![1]));
+            assert_eq!(outcome.loss.is_finite(), rank() != 1);
+            let scales = if precision == Precision::F16 { (65_536.0, 32_768.0) } else { (1.0, 1.0) };
+            assert_eq!((outcome.loss_scale, outcome.next_loss_scale), scales);
+            assert_eq!(params.checksum()?, before, "a skipped step changed the weights");
+            trainer.run(5)?;
+            assert_eq!((trainer.steps(), trainer.updates()), (10, 9), "a NaN got into the optimizer's state");
+            Ok((params.checksum()?, overflows(tape)))
+        });
+        assert_all_equal(&results.iter().map(|(checksum, _)| checksum).collect::<Vec<_>>());
+        let tensors =
+            ["layers.1.bias", "layers.1.weight", "layers.0.bias", "layers.0.weight"].map(String::from).to_vec();
+        assert_eq!(results[0].1, [Overflow { step: 5, ranks: vec![1], tensors, origin: Origin::Forward }]);
+    }
+}
+
+/// The loss is `slope * w + quiet`, so the gradient of `w` is the rank's slope and that of `quiet` is 1.
+fn first_overflow(precision: Precision, scale: f64, slopes: &'static [f64]) -> Vec<Overflow> {
+    let mut by_rank = on_ranks(slopes.len(), move |tape| {
+        let params = Params::new(precision, 0);
+        let quiet = params.builder().get((), "quiet")?;
+        let loss = move |w: &Tensor, _: &Batch| (w * slopes[rank()])? + &quiet;
+        scalar_trainer(&params, loss)?.loss_scale(LossScale::fixed(scale)).build()?.step()?;
+        Ok(overflows(tape))
+    });
+    by_rank.remove(0)
+}
+
+#[test]
+fn a_gradient_too_large_for_f16_names_its_ranks_and_tensor() {
+    let expected = Overflow { step: 1, ranks: vec![0, 2], tensors: vec!["w".into()], origin: Origin::Backward };
+    assert_eq!(first_overflow(Precision::F16, 1024.0, &[64.0, 63.0, -64.0]), [expected]);
+}
+
+#[test]
+fn f16_gradients_are_summed_in_f32() {
+    assert_eq!(first_overflow(Precision::F16, 1024.0, &[63.0, 63.0]), []);
+}
+
+#[test]
+fn finite_gradients_whose_sum_overflows_blame_every_rank() {
+    let expected = Overflow { step: 1, ranks: vec![0, 1], tensors: vec!["w".into()], origin: Origin::Reduce };
+    assert_eq!(first_overflow(Precision::F32, 1.0, &[3e38, 3e38]), [expected]);
+}
+
+#[test]
+fn a_skipped_step_does_not_move_adams_bias_correction() {
+    on_ranks(1, |_| {
+        let params = Params::new(Precision::F32, 0);
+        let loss = |w: &Tensor, batch: &Batch| w * if batch.step() <= 3 { f64::NAN } else { 5.0 };
+        scalar_trainer(&params, loss)?.optimizer(AdamW::new(0.25).weight_decay(0.0)).build()?.run(4)?;
+        // Adam's first update is the learning rate, whatever the gradient.
+        assert!((params.get("w")?.to_scalar::<f32>()? - 0.75).abs() < 1e-6);
+        Ok(())
+    });
+}

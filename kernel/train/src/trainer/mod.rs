@@ -1,0 +1,194 @@
+//! The trainer: a cheap handle on one run.
+
+mod agreement;
+mod builder;
+mod evaluate;
+mod recording;
+mod state;
+mod step;
+
+use std::cell::{RefCell, RefMut};
+use std::fmt;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use candle_core::{DType, Tensor};
+use rankbook_events::{Event, Progress, Scaling};
+
+pub use builder::TrainerBuilder;
+use recording::Recording;
+use state::TrainerState;
+pub use step::StepOutcome;
+
+use crate::context::{Cause, Context};
+use crate::data::{Batch, Dataset, Feed};
+use crate::gradients::Buckets;
+use crate::loss_scale::LossScale;
+use crate::optimizer::Optimizer;
+use crate::params::Params;
+use crate::{Result, refuse};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+
+type Loss = Box<dyn FnMut(&Batch) -> Result<Tensor>>;
+
+thread_local! {
+    /// Keeps the model alive when a failed cell loses its variables.
+    static LATEST: RefCell<Option<Trainer>> = const { RefCell::new(None) };
+}
+
+/// Trains a model on all ranks. Every rank must make the same calls on it.
+///
+/// A run is the life of one trainer. Clones share it, and it is sealed when the last is dropped or the kernel exits.
+#[derive(Clone)]
+pub struct Trainer(Rc<Run>);
+
+struct Run {
+    context: Arc<Context>,
+    params: Params,
+    settings: Settings,
+    state: RefCell<TrainerState>,
+    /// Borrowed while the loss runs. The state is not, so that a loss may ask for it.
+    machinery: RefCell<Machinery>,
+    recording: Recording,
+}
+
+struct Settings {
+    name: String,
+    optimizer: Box<dyn Optimizer>,
+    loss_scale: LossScale,
+    accumulate: u64,
+    clip_norm: Option<f64>,
+    optional: Vec<String>,
+    bucket_bytes: usize,
+}
+
+struct Machinery {
+    loss: Loss,
+    feed: Feed,
+    /// The buckets, and the revision of the parameters that they were planned for.
+    plan: Option<(u64, Rc<Buckets>)>,
+}
+
+impl Trainer {
+    /// Begins a trainer for these parameters. It needs `data`, `optimizer` and `loss`.
+    pub fn builder(params: &Params) -> TrainerBuilder {
+        TrainerBuilder::new(params)
+    }
+
+    /// The newest trainer, which each rank keeps alive.
+    pub fn latest() -> Result<Trainer> {
+        match LATEST.with_borrow(Clone::clone) {
+            Some(trainer) => Ok(trainer),
+            None => refuse!("there is no trainer yet; build one with Trainer::builder(&params)"),
+        }
+    }
+
+    /// The parameters that it trains.
+    pub fn params(&self) -> Params {
+        self.0.params.clone()
+    }
+
+    /// The steps taken so far, skipped ones included.
+    pub fn steps(&self) -> u64 {
+        self.0.state.borrow().steps
+    }
+
+    /// The steps that changed the weights.
+    pub fn updates(&self) -> u64 {
+        self.0.state.borrow().updates
+    }
+
+    /// Takes one step.
+    #[track_caller]
+    pub fn step(&self) -> Result<StepOutcome> {
+        let outcome = self.0.step()?;
+        self.check_stop(&outcome)?;
+        Ok(outcome)
+    }
+
+    /// Takes `steps` more steps, and shows a progress bar.
+    #[track_caller]
+    pub fn run(&self, steps: u64) -> Result<()> {
+        let (from, began) = (self.steps(), Instant::now());
+        let until = from.saturating_add(steps);
+        let mut shown: Option<Instant> = None;
+        while self.steps() < until {
+            let outcome = self.0.step()?;
+            let due = outcome.step == until || outcome.stop || shown.is_none_or(|at| at.elapsed() >= PROGRESS_INTERVAL);
+            if due && self.0.context.rank() == 0 {
+                shown = Some(Instant::now());
+                self.0.context.recorder.progress(Progress {
+                    from,
+                    step: outcome.step,
+                    until,
+                    updates: self.updates(),
+                    loss: outcome.mean_loss as f32,
+                    loss_scale: (self.0.settings.loss_scale.scaling != Scaling::Off)
+                        .then_some(outcome.next_loss_scale as f32),
+                    elapsed_us: began.elapsed().as_micros() as u64,
+                });
+            }
+            self.check_stop(&outcome)?;
+        }
+        Ok(())
+    }
+
+    /// Goes on with another loss, and the same optimizer state, scale and place in the data.
+    ///
+    /// # Panics
+    /// If it is called from inside the loss.
+    #[track_caller]
+    pub fn set_loss(&self, loss: impl FnMut(&Batch) -> Result<Tensor> + 'static) {
+        let mut machinery = match self.0.machinery("set_loss") {
+            Ok(machinery) => machinery,
+            Err(error) => panic!("{error}"),
+        };
+        machinery.loss = Box::new(loss);
+        machinery.plan = None;
+        self.0.recording.for_whole_run(Event::LossReplaced { after_step: self.steps() });
+    }
+
+    #[track_caller]
+    fn check_stop(&self, outcome: &StepOutcome) -> Result<()> {
+        if outcome.stop {
+            return Err(self.0.context.raise(Cause::Interrupted, format!("interrupted after step {}", outcome.step)));
+        }
+        Ok(())
+    }
+}
+
+impl Run {
+    fn machinery(&self, method: &str) -> Result<RefMut<'_, Machinery>> {
+        self.machinery
+            .try_borrow_mut()
+            .or_else(|_| refuse!("trainer.{method} cannot be called from inside that trainer's loss"))
+    }
+
+    /// The loss of these rows as an f32 scalar, and the values that it logged.
+    fn forward(
+        &self,
+        loss: &mut Loss,
+        rows: &Dataset,
+        step: u64,
+        training: bool,
+    ) -> Result<(Tensor, Vec<(String, Tensor)>)> {
+        let batch = Batch::new(rows, self.params.precision().dtype(), &self.context.device, step, training)?;
+        let loss = loss(&batch)?;
+        if loss.elem_count() != 1 || !loss.dtype().is_float() {
+            refuse!(
+                "the loss is {} {:?}, but it must be one float; take its mean_all()",
+                loss.dtype().as_str(),
+                loss.dims()
+            );
+        }
+        Ok((loss.to_dtype(DType::F32)?.reshape(())?, batch.into_logged()?))
+    }
+}
+
+impl fmt::Debug for Trainer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Trainer({:?}, {} steps, {} updates)", self.0.settings.name, self.steps(), self.updates())
+    }
+}

@@ -1,0 +1,146 @@
+//! Messages between the kernel and a rank. They carry commands, results and events, and never a tensor.
+//!
+//! The kernel builds the ranks' runtime from sources that it embeds, so both ends always have the same definitions.
+
+mod frame;
+
+use std::path::PathBuf;
+
+use rankbook_events::{Event, Overflow, Progress, RunSetup};
+use serde::{Deserialize, Serialize};
+
+pub use frame::{receive, receive_descriptor, send, send_descriptor};
+
+/// The `extern "C" fn()` of the runtime library that is a rank's whole life.
+///
+/// Standard input is the link, a Unix socket. Its first byte carries the descriptor of the shared memory.
+pub const RANK_ENTRY: &str = "rankbook_rank_main";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToRank {
+    /// The first message. The rank answers `Done`.
+    Join { rank: usize, size: usize },
+    /// Work for the rank's main thread, which answers `Done`.
+    Do(Task),
+    /// The answer to `Reached`: whether the cell worked on every rank, so that its variables are kept.
+    Verdict { keep: bool },
+    /// These ranks will make no more collective calls in this task.
+    Departed(Vec<(usize, Departure)>),
+    /// Stops training after a step that all ranks agree on.
+    Interrupt,
+    /// Answered with `Status`, even during a task.
+    Status,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Task {
+    Cell {
+        library: PathBuf,
+        function: String,
+    },
+    /// Steps the newest trainer.
+    Step {
+        count: u64,
+    },
+    /// Forgets unfinished collectives.
+    Regroup,
+    /// Sends what is left of every run, and then ends the process.
+    Exit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Departure {
+    Finished,
+    Failed,
+    Lost,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum FromRank {
+    /// The cell's last statement has run. The rank waits for a `Verdict`.
+    Reached,
+    /// The value of the cell's final expression.
+    Value(String),
+    Progress(Progress),
+    Stepped(Stepped),
+    Status(Status),
+    Record(Record),
+    Done(Done),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Done {
+    pub failure: Option<Failure>,
+    /// A collective was left unfinished.
+    pub needs_regroup: bool,
+    pub has_trainer: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub message: String,
+    /// Where it was raised.
+    pub place: Option<Place>,
+    /// The line of the running cell on which the statement that failed begins.
+    pub statement: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FailureKind {
+    Panic,
+    Error,
+    /// The rank was only waiting for one that failed or was lost.
+    Released,
+    Interrupted,
+}
+
+/// A line of source. Every cell is compiled from a file of one name, so only the library tells cells apart.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Place {
+    pub library: Option<PathBuf>,
+    pub file: String,
+    pub line: u32,
+}
+
+/// One rank's view of one step of a `Task::Step`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stepped {
+    pub step: u64,
+    pub loss: f32,
+    /// The scale that the step used, and the one that the next will.
+    pub scales: (f32, f32),
+    pub overflow: Option<Overflow>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub host: String,
+    pub pid: u32,
+    pub device: String,
+    pub resident_bytes: u64,
+    /// Of the newest trainer.
+    pub steps: Option<u64>,
+    pub collective: Option<String>,
+}
+
+/// A part of a run's history. `run` numbers the trainers of one set of ranks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Record {
+    Begin {
+        run: u64,
+        setup: RunSetup,
+    },
+    Events {
+        run: u64,
+        events: Vec<Event>,
+    },
+    /// Sent when it changes: whether this rank's last attempt at a step failed.
+    Failing {
+        run: u64,
+        failing: bool,
+    },
+    End {
+        run: u64,
+    },
+}

@@ -1,0 +1,32 @@
+//! The parts that rankbook starts as child processes. They are no interface, and may change in any release.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+#[derive(clap::Subcommand)]
+pub enum Role {
+    #[cfg(feature = "kernel")]
+    Rank {
+        runtime: PathBuf,
+    },
+    #[cfg(feature = "kernel")]
+    Relay {
+        socket: PathBuf,
+    },
+    Salvage {
+        folder: PathBuf,
+    },
+}
+
+impl Role {
+    pub fn run(self) -> Result<()> {
+        match self {
+            #[cfg(feature = "kernel")]
+            Self::Rank { runtime } => rankbook_server::become_rank(&runtime),
+            #[cfg(feature = "kernel")]
+            Self::Relay { socket } => Ok(rankbook_server::relay(&socket)?),
+            Self::Salvage { folder } => Ok(rankbook_runs::salvage(&folder)?),
+        }
+    }
+}

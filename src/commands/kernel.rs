@@ -1,0 +1,19 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use rankbook_runs::Store;
+use rankbook_server::{KernelOptions, run_kernel};
+
+#[derive(clap::Args)]
+pub struct Args {
+    connection_file: PathBuf,
+    /// Overrides a notebook's `:ranks`
+    #[arg(long, value_name = "N", value_parser = super::rank_count())]
+    ranks: Option<usize>,
+}
+
+impl Args {
+    pub fn run(self, store: Store) -> Result<()> {
+        run_kernel(KernelOptions { connection_file: self.connection_file, store, ranks: self.ranks })
+    }
+}

@@ -1,0 +1,105 @@
+//! The `rankbook` program: one file for each subcommand.
+
+mod commands;
+#[cfg(feature = "kernel")]
+mod runner;
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use rankbook_runs::Store;
+
+/// A Jupyter kernel that runs each Rust cell on N training ranks, and a dashboard over what they record.
+#[derive(Parser)]
+#[command(version, after_help = "RUN is an id, the start of one, a name, `latest`, or the path of a sealed run.")]
+struct Cli {
+    /// The folder of runs [default: RANKBOOK_STORE, or rankbook/runs in your data folder]
+    #[arg(long, global = true, value_name = "DIR")]
+    store: Option<PathBuf>,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Runs a notebook through the kernel and prints its output
+    #[cfg(feature = "kernel")]
+    Run(commands::run::Args),
+    /// Registers the kernel with Jupyter and builds the rank runtime
+    #[cfg(feature = "kernel")]
+    Install(commands::install::Args),
+    /// The kernel, as Jupyter starts it
+    #[cfg(feature = "kernel")]
+    Kernel(commands::kernel::Args),
+    /// Writes an example notebook
+    New(commands::new::Args),
+    /// Shows a run live; with no RUN, follows the newest
+    Watch(commands::watch::Args),
+    /// Plays a run back in the dashboard
+    Replay(commands::replay::Args),
+    /// Lists the runs
+    Runs(commands::runs::Args),
+    /// Sums up a run
+    Report(commands::report::Args),
+    /// Writes a run's series
+    Export(commands::export::Args),
+    #[command(hide = true, subcommand)]
+    Internal(commands::internal::Role),
+}
+
+/// A mistake in how the program was called.
+#[derive(Debug)]
+struct Usage(String);
+
+impl std::fmt::Display for Usage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+fn main() -> ExitCode {
+    match dispatch(Cli::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader, such as `head`, has all that it wants.
+        Err(error)
+            if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+        }
+    }
+}
+
+fn dispatch(cli: Cli) -> Result<()> {
+    let store = || -> Result<Store> {
+        let path = cli
+            .store
+            .clone()
+            .or_else(|| std::env::var_os("RANKBOOK_STORE").filter(|path| !path.is_empty()).map(PathBuf::from));
+        Ok(Store::at(path)?.salvaging_with(vec![std::env::current_exe()?.into(), "internal".into(), "salvage".into()]))
+    };
+    match cli.command {
+        #[cfg(feature = "kernel")]
+        Command::Run(args) => args.run(&store()?),
+        #[cfg(feature = "kernel")]
+        Command::Install(args) => args.run(cli.store.as_deref()),
+        #[cfg(feature = "kernel")]
+        Command::Kernel(args) => args.run(store()?),
+        Command::New(args) => args.run(),
+        Command::Watch(args) => args.run(&store()?),
+        Command::Replay(args) => args.run(&store()?),
+        Command::Runs(args) => args.run(&store()?),
+        Command::Report(args) => args.run(&store()?),
+        Command::Export(args) => args.run(&store()?),
+        Command::Internal(role) => role.run(),
+    }
+}

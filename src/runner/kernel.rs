@@ -1,0 +1,167 @@
+//! Starts a kernel, sends it cells, and stops it. They talk through sockets in a private folder, so no port is open.
+
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use jupyter_protocol::{
+    ConnectionInfo, ExecuteRequest, InterruptRequest, JupyterMessage, KernelInfoRequest, ShutdownRequest,
+};
+use jupyter_zmq_client as zmq;
+use rankbook_runs::Store;
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::process::{Child, ChildStderr, Command};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::{sleep, timeout};
+
+use super::Presenter;
+
+pub enum Reply {
+    Ok,
+    Failed,
+    /// The user or the system asked this program to stop.
+    Interrupted,
+}
+
+pub struct Kernel {
+    process: Child,
+    /// Read here, since it would otherwise scribble over the dashboard.
+    log: Lines<BufReader<ChildStderr>>,
+    shell: zmq::ClientShellConnection,
+    control: zmq::ClientControlConnection,
+    iopub: zmq::ClientIoPubConnection,
+    interrupt: Signal,
+    terminate: Signal,
+    _sockets: tempfile::TempDir,
+}
+
+impl Kernel {
+    /// The kernel works in the notebook's folder, as it does under Jupyter.
+    pub async fn start(notebook: &Path, store: &Store, ranks: Option<usize>) -> Result<Self> {
+        let sockets = tempfile::Builder::new().prefix("run-").tempdir_in(rankbook_runs::socket_dir()?)?;
+        let connection = json!({
+            "transport": "ipc", "ip": sockets.path().join("kernel"), "key": uuid::Uuid::new_v4(), "signature_scheme": "hmac-sha256",
+            "shell_port": 1, "iopub_port": 2, "stdin_port": 3, "control_port": 4, "hb_port": 5,
+        });
+        let file = sockets.path().join("connection.json");
+        std::fs::write(&file, connection.to_string())?;
+
+        let mut command = Command::new(std::env::current_exe()?);
+        command
+            .arg("kernel")
+            .arg(&file)
+            .arg("--store")
+            .arg(store.path())
+            .args(ranks.map(|ranks| format!("--ranks={ranks}")));
+        command.current_dir(std::path::absolute(notebook)?.parent().context("the notebook is in no folder")?);
+        if let Some(cache) = std::env::var_os("RANKBOOK_CACHE").filter(|path| !path.is_empty()) {
+            command.env("RANKBOOK_CACHE", std::path::absolute(cache)?);
+        }
+        // In a group of its own, so that Ctrl-C comes here alone and goes on as a message.
+        command.env("JPY_PARENT_PID", std::process::id().to_string()).process_group(0);
+        let mut process = command
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .context("cannot start the kernel")?;
+        // The heartbeat's socket is the last to be made.
+        while !sockets.path().join("kernel-5").exists() {
+            if process.try_wait()?.is_some() {
+                bail!(
+                    "the kernel did not start\n{}",
+                    String::from_utf8_lossy(&process.wait_with_output().await?.stderr).trim()
+                );
+            }
+            sleep(Duration::from_millis(5)).await;
+        }
+
+        let (info, session): (ConnectionInfo, _) =
+            (serde_json::from_value(connection)?, uuid::Uuid::new_v4().to_string());
+        let mut kernel = Self {
+            log: BufReader::new(process.stderr.take().context("the kernel has no standard error")?).lines(),
+            process,
+            shell: zmq::create_client_shell_connection_with_identity(
+                &info,
+                &session,
+                zmq::peer_identity_for_session(&session)?,
+            )
+            .await?,
+            control: zmq::create_client_control_connection(&info, &session).await?,
+            iopub: zmq::create_client_iopub_connection(&info, "", &session).await?,
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+            _sockets: sockets,
+        };
+        // Output is lost until the subscription has arrived, which only some output can show.
+        loop {
+            kernel.shell.send(KernelInfoRequest {}.into()).await?;
+            if timeout(Duration::from_millis(100), kernel.iopub.read()).await.is_ok() {
+                return Ok(kernel);
+            }
+        }
+    }
+
+    /// `record` is given the type and content of each output, as the presenter is.
+    pub async fn execute(
+        &mut self,
+        code: &str,
+        presenter: &mut Presenter,
+        record: &mut dyn FnMut(&str, &Value),
+    ) -> Result<Reply> {
+        let request = JupyterMessage::from(ExecuteRequest {
+            store_history: true,
+            stop_on_error: false,
+            ..ExecuteRequest::new(code.to_owned())
+        });
+        let id = request.header.msg_id.clone();
+        self.shell.send(request).await?;
+        let (mut failed, mut interrupted) = (false, false);
+        loop {
+            tokio::select! {
+                Ok(message) = self.iopub.read() => {
+                    if message.parent_header.as_ref().is_none_or(|parent| parent.msg_id != id) {
+                        continue;
+                    }
+                    let (kind, content) = (message.header.msg_type.as_str(), serde_json::to_value(&message.content)?);
+                    if content["execution_state"] == "idle" {
+                        return Ok(if interrupted { Reply::Interrupted } else if failed { Reply::Failed } else { Reply::Ok });
+                    }
+                    failed |= kind == "error";
+                    record(kind, &content);
+                    presenter.present(kind, content);
+                }
+                // A reply says nothing that the output has not.
+                Ok(_) = self.shell.read() => {}
+                Ok(Some(line)) = self.log.next_line() => presenter.log(&line),
+                _ = self.interrupt.recv() => {
+                    interrupted = true;
+                    self.control.send(InterruptRequest {}.into()).await?;
+                }
+                _ = self.terminate.recv() => {
+                    interrupted = true;
+                    self.control.send(ShutdownRequest { restart: false }.into()).await?;
+                }
+                status = self.process.wait() => bail!("the kernel died ({})", status?),
+                () = sleep(Duration::from_millis(200)) => presenter.catch_up(),
+            }
+        }
+    }
+
+    /// Returns once the kernel has sealed its runs and exited.
+    pub async fn stop(mut self, presenter: &mut Presenter) -> Result<()> {
+        if self.process.try_wait()?.is_none() {
+            let _ = self.control.send(ShutdownRequest { restart: false }.into()).await;
+        }
+        loop {
+            tokio::select! {
+                biased;
+                Ok(Some(line)) = self.log.next_line() => presenter.log(&line),
+                status = self.process.wait() => return Ok(status.map(drop)?),
+                Ok(_) = self.iopub.read() => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! A small Jupyter client, with which `rankbook run` drives the real kernel.
+
+mod kernel;
+mod notebook;
+mod presenter;
+mod printer;
+
+pub use kernel::{Kernel, Reply};
+pub use notebook::Notebook;
+pub use presenter::Presenter;
+pub use printer::Printer;

@@ -1,0 +1,154 @@
+//! A notebook file. It is kept as JSON, so that whatever rankbook does not know survives a round trip.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+pub struct Notebook(Value);
+
+pub struct CodeCell<'a> {
+    cell: &'a mut Value,
+    /// The place among the outputs of each display that may be updated.
+    displays: HashMap<String, usize>,
+}
+
+impl Notebook {
+    /// The outputs of earlier runs are cleared.
+    pub fn read(path: &Path) -> Result<Self> {
+        const HELP: &str = "help: `rankbook new FILE` writes one to start from";
+        let (bytes, name) =
+            (std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?, path.display());
+        let mut json: Value =
+            match serde_json::from_str(&decode(&bytes).with_context(|| format!("cannot read {name}"))?) {
+                Ok(json) => json,
+                Err(error) => bail!("{name} is not a Jupyter notebook: {error}\n{HELP}"),
+            };
+        match json["nbformat"].as_u64() {
+            Some(4) if json["cells"].is_array() => {}
+            None | Some(4) => {
+                bail!("{name} is not a Jupyter notebook: it needs `nbformat` and a list of `cells`\n{HELP}")
+            }
+            Some(other) => bail!(
+                "{name} has version {other} of the notebook format, but rankbook reads version 4\nhelp: save it again in Jupyter"
+            ),
+        }
+        if let Some(language) = json["metadata"]["kernelspec"]["language"]
+            .as_str()
+            .filter(|language| !language.eq_ignore_ascii_case("rust"))
+        {
+            bail!(
+                "{name} is a {} notebook, but rankbook runs Rust\nhelp: in Jupyter, change its kernel to Rust (rankbook)",
+                language.escape_debug()
+            );
+        }
+        for (number, cell) in (1..).zip(json["cells"].as_array_mut().into_iter().flatten()) {
+            match cell["cell_type"].as_str() {
+                Some("markdown" | "raw") => {}
+                Some("code") if source_of(cell).is_some() => {
+                    (cell["outputs"], cell["execution_count"]) = (json!([]), Value::Null)
+                }
+                _ => bail!(
+                    "{name} is damaged: entry {number} of `cells` needs a `cell_type` of code, markdown or raw, and text as its `source`"
+                ),
+            }
+        }
+        Ok(Self(json))
+    }
+
+    /// Empty cells are left out, as Jupyter leaves them out of its count.
+    pub fn code_cells(&mut self) -> impl Iterator<Item = CodeCell<'_>> {
+        let cells = self.0["cells"].as_array_mut().into_iter().flatten().filter(|cell| cell["cell_type"] == "code");
+        cells.map(|cell| CodeCell { cell, displays: HashMap::new() }).filter(|cell| !cell.source().trim().is_empty())
+    }
+
+    pub fn check_writable(path: &Path) -> Result<()> {
+        partial_file(path).map(drop)
+    }
+
+    /// An older file is replaced only by a whole new one, so the output may be the input.
+    pub fn write(&self, path: &Path) -> Result<()> {
+        let mut bytes = Vec::new();
+        let one_space = serde_json::ser::PrettyFormatter::with_indent(b" ");
+        self.0.serialize(&mut serde_json::Serializer::with_formatter(&mut bytes, one_space))?;
+        bytes.push(b'\n');
+        let mut partial = partial_file(path)?;
+        partial
+            .write_all(&bytes)
+            .and_then(|()| Ok(partial.persist(path)?))
+            .map(drop)
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+impl CodeCell<'_> {
+    pub fn source(&self) -> String {
+        source_of(self.cell).unwrap_or_default()
+    }
+
+    /// Takes in one message of the kernel's output.
+    pub fn record(&mut self, kind: &str, content: &Value) {
+        if kind == "execute_input" {
+            self.cell["execution_count"] = content["execution_count"].clone();
+        }
+        let Some(outputs) = self.cell["outputs"].as_array_mut() else { return };
+        let (mut output, mut display) = (content.clone(), None);
+        if let Some(fields) = output.as_object_mut() {
+            display =
+                fields.remove("transient").and_then(|transient| Some(transient["display_id"].as_str()?.to_owned()));
+            fields.insert("output_type".to_owned(), kind.trim_start_matches("update_").into());
+        }
+        match (kind, outputs.last_mut()) {
+            ("stream", Some(last)) if last["output_type"] == kind && last["name"] == content["name"] => {
+                if let (Value::String(text), Some(more)) = (&mut last["text"], content["text"].as_str()) {
+                    text.push_str(more);
+                }
+            }
+            ("update_display_data", _) => {
+                if let Some(&index) = display.and_then(|id| self.displays.get(&id)) {
+                    outputs[index] = output;
+                }
+            }
+            ("stream" | "display_data" | "execute_result" | "error", _) => {
+                self.displays.extend(display.map(|id| (id, outputs.len())));
+                outputs.push(output);
+            }
+            _ => {}
+        }
+    }
+}
+
+fn source_of(cell: &Value) -> Option<String> {
+    match &cell["source"] {
+        Value::Array(lines) => lines.iter().map(Value::as_str).collect(),
+        other => other.as_str().map(String::from),
+    }
+}
+
+/// Notebooks are UTF-8, but Windows editors add a byte-order mark or save as UTF-16.
+fn decode(bytes: &[u8]) -> Result<String> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes).map_err(anyhow::Error::from),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes).map_err(anyhow::Error::from),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).map_err(anyhow::Error::from),
+    }
+    .context("it is not text in UTF-8, as a notebook must be")
+}
+
+fn partial_file(path: &Path) -> Result<tempfile::NamedTempFile> {
+    if path.is_dir() {
+        bail!("cannot write {}: it is a folder", path.display());
+    }
+    let folder = std::path::absolute(path)?.parent().map(Path::to_owned).unwrap_or_default();
+    let mode = std::os::unix::fs::PermissionsExt::from_mode(0o666);
+    tempfile::Builder::new()
+        .permissions(mode)
+        .tempfile_in(folder)
+        .with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,209 @@
+//! What a run records: types only.
+//!
+//! Invariant: [`Event`] is stored by position, so sealed runs open only as long as variants are added at the
+//! end and no existing variant or field changes. `docs/run-format.md` gives the rule.
+
+mod ranks;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub use ranks::RankSet;
+
+/// The names of the series that every run has.
+pub mod series {
+    pub const LOSS: &str = "loss";
+    pub const LOSS_SCALE: &str = "loss_scale";
+    pub const LR: &str = "lr";
+    pub const GRAD_NORM: &str = "grad_norm";
+    pub const STEP_MS: &str = "step_ms";
+    pub const BUILT_IN: [&str; 5] = [LOSS, LOSS_SCALE, LR, GRAD_NORM, STEP_MS];
+}
+
+/// What is known about a run when its trainer is built.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RunSetup {
+    pub name: String,
+    pub ranks: u32,
+    pub backend: String,
+    pub precision: String,
+    pub scaling: Scaling,
+    /// Further settings, as names and values for people to read.
+    pub settings: Vec<(String, String)>,
+}
+
+/// How a run scales its loss.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Scaling {
+    Off,
+    Fixed,
+    Dynamic,
+}
+
+/// One fact from one rank. Steps count from 1. Facts about the whole run come from rank 0 alone.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Event {
+    /// This rank's part in a step. It follows every other event of that step.
+    Step(Step),
+    /// What all ranks decided at a step.
+    Decision(Decision),
+    /// A value that the loss logged on this rank.
+    Logged {
+        step: u64,
+        name: String,
+        value: f32,
+    },
+    Collective(Collective),
+    Overflow(Overflow),
+    ScaleChange(ScaleChange),
+    /// The steps after this one use another loss.
+    LossReplaced {
+        after_step: u64,
+    },
+    /// Events that were dropped so that training would not wait.
+    Missing {
+        events: u64,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub step: u64,
+    /// Unscaled, and the mean over the step's batches.
+    pub loss: f32,
+    /// When the step ended, by this rank's monotonic clock, from the start of the run.
+    pub ended_us: u64,
+    pub duration_us: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Decision {
+    pub step: u64,
+    pub updated: bool,
+    /// The scale that the step used.
+    pub loss_scale: f32,
+    pub lr: f32,
+    /// Before clipping.
+    pub grad_norm: f32,
+}
+
+/// One rank's time in one collective.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Collective {
+    /// `None` between steps.
+    pub step: Option<u64>,
+    pub op: CollectiveOp,
+    pub id: CallId,
+    /// Set on one rank of the group, so that a call is counted once.
+    pub leader: bool,
+    /// The size of the whole array.
+    pub bytes: u64,
+    pub duration_ns: u64,
+}
+
+/// The same on every rank that takes part in a call, so that their times can be compared with no shared clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct CallId {
+    pub group: u64,
+    pub lane: Lane,
+    pub sequence: u64,
+}
+
+/// Calls are ordered within a lane. Gradient buckets have their own, so they never interleave with a model's calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Lane {
+    Model,
+    Buckets,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CollectiveOp {
+    AllReduce,
+    Broadcast,
+    AllGather,
+    ReduceScatter,
+    AllToAll,
+    Barrier,
+}
+
+impl fmt::Display for CollectiveOp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::AllReduce => "all_reduce",
+            Self::Broadcast => "broadcast",
+            Self::AllGather => "all_gather",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::AllToAll => "all_to_all",
+            Self::Barrier => "barrier",
+        })
+    }
+}
+
+/// Why a step was skipped, from the tests made before the gradients were summed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Overflow {
+    pub step: u64,
+    /// The ranks that failed the test of this origin, in rising order.
+    pub ranks: Vec<u32>,
+    /// The parameters whose gradient failed on those ranks, in backward order.
+    pub tensors: Vec<String>,
+    pub origin: Origin,
+}
+
+/// Where a value first stopped being finite.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Origin {
+    /// In the loss, before scaling. No scale can help.
+    Forward,
+    /// In a rank's own gradient.
+    Backward,
+    /// Only in the sum over the ranks.
+    Reduce,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Forward => "forward",
+            Self::Backward => "backward",
+            Self::Reduce => "reduce",
+        })
+    }
+}
+
+impl Overflow {
+    /// The first tensor and a count of the rest, as in `layers.1.bias +3`.
+    pub fn tensors_in_brief(&self) -> String {
+        match self.tensors.as_slice() {
+            [] => "no gradient".to_owned(),
+            [only] => only.clone(),
+            [first, rest @ ..] => format!("{first} +{}", rest.len()),
+        }
+    }
+}
+
+/// Recorded at the step that caused it, and used from the next.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ScaleChange {
+    pub step: u64,
+    pub from: f32,
+    pub to: f32,
+}
+
+/// How far a call of `Trainer::run` has come. It is shown, not stored.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    /// The trainer's count of steps when the call began.
+    pub from: u64,
+    pub step: u64,
+    pub until: u64,
+    pub updates: u64,
+    /// The mean over the ranks.
+    pub loss: f32,
+    pub loss_scale: Option<f32>,
+    pub elapsed_us: u64,
+}

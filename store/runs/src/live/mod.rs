@@ -1,0 +1,99 @@
+//! A run that is still being recorded: a folder with its header, its writer's address and a sled database.
+//!
+//! Invariant: only the writer opens the database, since sled has no read-only mode. Viewers ask the writer.
+
+mod salvage;
+mod serve;
+mod writer;
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use salvage::salvage;
+pub use writer::Writer;
+
+use crate::error::During;
+use crate::format::Reader;
+use crate::{Header, Result, host_name};
+
+const HEADER_FILE: &str = "header";
+const ADDRESS_FILE: &str = "writer.json";
+const DATABASE: &str = "db";
+
+/// The one byte that a viewer sends.
+#[derive(Clone, Copy)]
+pub(crate) enum Request {
+    /// The opening and a live ending.
+    Summary = 1,
+    /// The opening, every frame so far, a live ending, and then each new frame.
+    Follow = 2,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Address {
+    pub(crate) host: String,
+    pid: u32,
+    socket: PathBuf,
+}
+
+pub(crate) enum Contact {
+    Connected(UnixStream),
+    /// The writer may be alive, on another host or in another container.
+    OutOfReach,
+    Dead,
+}
+
+pub(crate) struct LiveFolder {
+    pub(crate) path: PathBuf,
+    pub(crate) header: Header,
+    pub(crate) address: Address,
+}
+
+impl LiveFolder {
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        let (header_file, address_file) = (path.join(HEADER_FILE), path.join(ADDRESS_FILE));
+        let header = Reader::new(File::open(&header_file).during("open", &header_file)?, &header_file).opening()?;
+        let address = std::fs::read(&address_file).during("read", &address_file)?;
+        Ok(Self {
+            path: path.to_owned(),
+            header,
+            address: serde_json::from_slice(&address).during("read", &address_file)?,
+        })
+    }
+
+    pub(crate) fn contact(&self, request: Request) -> Contact {
+        if self.address.host != host_name() {
+            return Contact::OutOfReach;
+        }
+        let connect = || {
+            let mut socket = UnixStream::connect(&self.address.socket)?;
+            // A stopped kernel accepts a connection and never answers.
+            socket.set_read_timeout(Some(Duration::from_secs(5)))?;
+            socket.write_all(&[request as u8]).map(|()| socket)
+        };
+        match connect() {
+            Ok(socket) => Contact::Connected(socket),
+            Err(_) if self.writer_holds_lock() => Contact::OutOfReach,
+            Err(_) => Contact::Dead,
+        }
+    }
+
+    fn writer_holds_lock(&self) -> bool {
+        let lock = File::open(self.path.join(ADDRESS_FILE)).map(|file| file.try_lock_shared());
+        matches!(lock, Ok(Err(std::fs::TryLockError::WouldBlock)))
+    }
+}
+
+fn open_database(path: &Path) -> sled::Result<sled::Db> {
+    // sled's default cache is 1 GiB.
+    sled::Config::new().path(path).cache_capacity(16 << 20).flush_every_ms(Some(200)).open()
+}
+
+fn sealed_path(live_folder: &Path) -> PathBuf {
+    live_folder.with_extension(crate::store::SEALED)
+}

@@ -1,0 +1,178 @@
+//! Recording, sealing and reading, with real files and sockets.
+
+use std::path::Path;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use rankbook_events::Origin;
+use rankbook_runs::fixture::Fixture;
+use rankbook_runs::{Error, Run, State, Store, Stream, Update, Writer, export, report};
+
+fn new_store() -> (tempfile::TempDir, Store) {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::at(Some(folder.path().join("a store"))).unwrap();
+    (folder, store)
+}
+
+fn record(store: &Store, fixture: &Fixture) -> Writer {
+    let mut writer = Writer::create(store, fixture.setup.clone()).unwrap();
+    fixture.updates().for_each(|(rank, events)| writer.append(rank as u32, events).unwrap());
+    writer
+}
+
+fn load(store: &Store, wanted: &str) -> Result<Run, Error> {
+    store.load(&store.find(wanted)?)
+}
+
+fn csv(run: &Run) -> String {
+    let mut csv = Vec::new();
+    export::csv(run, &mut csv).unwrap();
+    String::from_utf8(csv).unwrap()
+}
+
+fn eventful() -> Fixture {
+    Fixture::healthy(2, 20).overflow([5], Origin::Forward, &[1])
+}
+
+#[test]
+fn a_run_reads_the_same_live_and_sealed_into_one_file() {
+    let (_folder, store) = new_store();
+    let (writer, expected) = (record(&store, &eventful()), csv(&eventful().run(State::Finished)));
+    let id = writer.id().to_owned();
+    let live = store.find("latest").unwrap();
+    assert_eq!((live.ending.state, live.ending.steps), (State::Live, 20));
+    assert_eq!(csv(&store.load(&live).unwrap()), expected);
+
+    let path = writer.seal(State::Failed, Some("why".to_owned())).unwrap();
+
+    assert_eq!(std::fs::read_dir(store.path()).unwrap().count(), 1);
+    for run in [
+        store.load(&live),
+        load(&store, &id[..4]),
+        load(&store, "digits"),
+        load(&new_store().1, path.to_str().unwrap()),
+    ] {
+        let run = run.unwrap();
+        assert_eq!((run.state, run.reason.as_deref(), csv(&run)), (State::Failed, Some("why"), expected.clone()));
+    }
+}
+
+#[test]
+fn a_follower_gets_each_event_once_and_a_frozen_one_holds_nobody_up() {
+    let (_folder, store) = new_store();
+    let fixture = Fixture::healthy(2, 3000);
+    let mut writer = Writer::create(&store, fixture.setup.clone()).unwrap();
+    let mut stream = Stream::open(&store, &store.find("latest").unwrap()).unwrap();
+    let mut run = stream.catch_up().unwrap();
+
+    // Far more than a socket holds, while the follower reads nothing.
+    fixture.updates().for_each(|(rank, events)| writer.append(rank as u32, events).unwrap());
+    let first = stream.read().unwrap();
+    assert!(matches!(first, Update::Events { rank: 0, .. }));
+    run.apply(first);
+    writer.seal(State::Finished, None).unwrap();
+    while run.state == State::Live {
+        run.apply(stream.read().unwrap());
+    }
+
+    assert_eq!(report::json(&run)["collectives"][0]["calls"], 3000);
+    assert_eq!(csv(&run), csv(&fixture.run(State::Finished)));
+}
+
+#[test]
+fn a_run_whose_writer_is_gone_opens_as_crashed() {
+    let (_folder, store) = new_store();
+    drop(record(&store, &eventful()));
+    let run = load(&store, "latest").unwrap();
+    assert_eq!((run.state, csv(&run)), (State::Crashed, csv(&eventful().run(State::Finished))));
+    assert_eq!(std::fs::read_dir(store.path()).unwrap().count(), 1);
+}
+
+#[test]
+fn a_live_run_of_another_host_is_left_alone() {
+    let (_folder, store) = new_store();
+    let id = record(&store, &eventful()).id().to_owned();
+    let address = store.path().join(format!("{id}.live/writer.json"));
+    std::fs::write(&address, r#"{"host": "another-host", "pid": 1, "socket": "/absent"}"#).unwrap();
+    assert_eq!(store.find("latest").unwrap().ending.state, State::Live);
+    assert!(matches!(load(&store, "latest"), Err(Error::Elsewhere { host, .. }) if host == "another-host"));
+    assert!(address.exists());
+}
+
+#[test]
+fn a_name_finds_its_newest_run_and_a_bad_file_hides_no_other() {
+    let (_folder, store) = new_store();
+    assert!(matches!(store.find("latest"), Err(Error::NoRuns { .. })));
+    for steps in [1, 2] {
+        record(&store, &Fixture::healthy(1, steps)).seal(State::Finished, None).unwrap();
+    }
+    ["xy1.rkb", "xy2.rkb"].iter().for_each(|name| std::fs::write(store.path().join(name), "step,loss").unwrap());
+
+    assert_eq!(store.find("digits").unwrap().ending.steps, 2);
+    assert!(matches!(store.find("xy"), Err(Error::Ambiguous { .. })));
+    assert!(matches!(store.find("xy1"), Err(Error::NotARun { .. })));
+    assert!(matches!(store.find("other"), Err(Error::NoSuchRun { .. })));
+    let listing = store.list().unwrap();
+    assert_eq!((listing.runs.len(), listing.unreadable.len()), (2, 2));
+}
+
+const VERSION_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/version-1.rkb");
+
+fn load_bytes(bytes: &[u8]) -> Result<Run, Error> {
+    let (folder, store) = new_store();
+    let path = folder.path().join("copy.rkb");
+    std::fs::write(&path, bytes).unwrap();
+    load(&store, path.to_str().unwrap())
+}
+
+/// The fixture is a real run. It must open whole in every later release.
+#[test]
+fn version_1_opens() {
+    let run = load(&new_store().1, VERSION_1).unwrap();
+    let stored = |extension| std::fs::read_to_string(Path::new(VERSION_1).with_extension(extension)).unwrap();
+    assert_eq!(csv(&run), stored("csv"));
+    let (report, then) = (report::json(&run), serde_json::from_str::<serde_json::Value>(&stored("json")).unwrap());
+    for key in [
+        "id",
+        "name",
+        "state",
+        "started",
+        "ranks",
+        "precision",
+        "steps",
+        "updates",
+        "loss",
+        "scale",
+        "overflows",
+        "collectives",
+    ] {
+        assert_eq!(report[key], then[key], "{key}");
+    }
+    assert_eq!(run.loss_replacements, [10]);
+}
+
+#[test]
+fn a_newer_version_is_refused_by_name() {
+    let mut bytes = std::fs::read(VERSION_1).unwrap();
+    bytes[8] = 9;
+    let message = load_bytes(&bytes).unwrap_err().to_string();
+    assert!(
+        message.ends_with(
+            "has version 9 of the run format, but this rankbook reads up to version 1\nhelp: upgrade rankbook"
+        ),
+        "{message}"
+    );
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_cut_or_flipped_file_is_an_error(place: prop::sample::Index, bit in 0_u8..8) {
+        let mut bytes = std::fs::read(VERSION_1)?;
+        let place = place.index(bytes.len());
+        prop_assert!(load_bytes(&bytes[..place]).is_err());
+        bytes[place] ^= 1 << bit;
+        prop_assert!(load_bytes(&bytes).is_err());
+    }
+}

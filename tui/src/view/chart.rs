@@ -1,0 +1,120 @@
+//! Lines in braille dots.
+//!
+//! Invariant: nothing is hidden. A column draws the least and the greatest of its steps, a value that is not finite
+//! is a `!` on the top row, and one that a log axis cannot hold is a `v` on the bottom row.
+
+use rankbook_runs::{Extent, Series, text};
+use ratatui::buffer::Buffer;
+use ratatui::layout::Rect;
+use ratatui::style::Style;
+
+use super::Scene;
+use super::paint::Paint;
+
+/// A braille cell's bit for each row and column of its dots.
+const DOTS: [[u8; 2]; 4] = [[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0x40, 0x80]];
+
+pub(super) struct Line {
+    /// One for each column of dots.
+    pub(super) extents: Vec<Extent>,
+    pub(super) style: Style,
+    /// A backdrop gives its colour to a cell only if no other line passes through.
+    pub(super) is_backdrop: bool,
+}
+
+impl Line {
+    pub(super) fn of(scene: &Scene<'_>, series: &Series, style: Style) -> Self {
+        let axis = scene.axis.doubled();
+        Self {
+            extents: (0..axis.columns).map(|column| series.extent(scene.visible(axis, column))).collect(),
+            style,
+            is_backdrop: false,
+        }
+    }
+}
+
+/// Maps values to heights from 0 to 1.
+pub(super) struct Heights {
+    pub(super) log: bool,
+    low: f64,
+    high: f64,
+}
+
+impl Heights {
+    /// A log axis needs a value above zero to stand on.
+    pub(super) fn spanning(extent: Extent, wants_log: bool) -> Self {
+        let log = wants_log && (extent.min_positive.is_finite() || !extent.has_finite());
+        let place = |value: f32| if log { f64::from(value).log2() } else { value.into() };
+        let (low, high) = (place(if log { extent.min_positive } else { extent.min }), place(extent.max));
+        let margin = if low == high { (low.abs() * 1e-3).max(1.0) } else { 0.0 };
+        Self { log, low: low - margin, high: high + margin }
+    }
+
+    /// The nearest of `levels` equal levels, counted from the top.
+    pub(super) fn level(&self, value: f32, levels: u16) -> u16 {
+        let place = if self.log { f64::from(value).log2() } else { value.into() };
+        (((self.high - place) / (self.high - self.low)).clamp(0.0, 1.0) * f64::from(levels - 1)).round() as u16
+    }
+
+    fn value_at_row(&self, row: u16, rows: u16) -> f32 {
+        let depth = match row {
+            0 => 0.0,
+            _ if row + 1 == rows => 1.0,
+            _ => (f64::from(row) * 4.0 + 1.5) / f64::from(rows * 4 - 1),
+        };
+        let place = self.high - depth * (self.high - self.low);
+        (if self.log { place.exp2() } else { place }) as f32
+    }
+}
+
+/// Where lines meet, the one with most dots colours the cell, and of equals the later. Returns whether the axis is log.
+pub(super) fn draw(scene: &Scene<'_>, area: Rect, lines: &[Line], wants_log: bool, buffer: &mut Buffer) -> bool {
+    let whole = lines.iter().flat_map(|line| &line.extents).copied().fold(Extent::EMPTY, Extent::join);
+    let heights = Heights::spanning(whole, wants_log);
+    for row in 0..area.height {
+        let labelled =
+            whole.has_finite() && (row + 1 == area.height || row % 3 == 0 && row + 2 < area.height || row == 0);
+        let label = if labelled { text::number(heights.value_at_row(row, area.height)) } else { String::new() };
+        buffer.edge(area, row, &label, if labelled { '┤' } else { '│' });
+    }
+
+    let dots: Vec<Vec<u8>> = lines.iter().map(|line| rasterise(line, &heights, area)).collect();
+    for (index, position) in area.positions().enumerate() {
+        let passing = lines.iter().zip(&dots).filter(|(_, dots)| dots[index] != 0);
+        let bits = passing.clone().fold(0, |bits, (_, dots)| bits | dots[index]);
+        if let Some((line, _)) = passing.max_by_key(|(line, dots)| (!line.is_backdrop, dots[index].count_ones())) {
+            buffer.mark(position.x, position.y, char::from_u32(0x2800 + u32::from(bits)).unwrap_or('*'), line.style);
+        }
+    }
+    for (column, extent) in lines.iter().flat_map(|line| (0_u16..).zip(&line.extents)) {
+        if heights.log && extent.min <= 0.0 {
+            buffer.mark(area.x + column / 2, area.bottom() - 1, 'v', scene.theme.alarm());
+        }
+        if extent.any_not_finite {
+            buffer.mark(area.x + column / 2, area.y, '!', scene.theme.alarm());
+        }
+    }
+    heights.log
+}
+
+/// The dots of each cell, row by row.
+fn rasterise(line: &Line, heights: &Heights, area: Rect) -> Vec<u8> {
+    let mut cells = vec![0; area.area() as usize];
+    let mut before: Option<(u16, u16)> = None;
+    for (x, extent) in line.extents.iter().enumerate() {
+        let lowest = if heights.log { extent.min_positive } else { extent.min };
+        let own = lowest
+            .is_finite()
+            .then(|| (heights.level(extent.max, area.height * 4), heights.level(lowest, area.height * 4)));
+        if let Some((top, bottom)) = own {
+            // Stretched to touch the column before, so that the line is unbroken.
+            let joined =
+                before.map_or(top..=bottom, |(above, below)| top.min(below + 1)..=bottom.max(above.saturating_sub(1)));
+            for y in joined.map(usize::from) {
+                cells[y / 4 * usize::from(area.width) + x / 2] |= DOTS[y % 4][x % 2];
+            }
+        }
+        before = own;
+    }
+    cells
+}
