@@ -61,11 +61,12 @@ pub trait OrFailCell: Sized {
     fn or_fail_cell(self) -> Self::Value
     where
         Self: Fallible,
+        Self::Error: Display,
     {
-        match self.into_value() {
+        match self.into_result() {
             Ok(value) => value,
-            Err(message) => {
-                failure::note_error(message, Some(Location::caller()));
+            Err(error) => {
+                failure::note_error(error.to_string(), Some(Location::caller()));
                 abandon()
             }
         }
@@ -81,15 +82,19 @@ impl<T> OrFailCell for T {}
 )]
 pub trait Fallible {
     type Value;
+    type Error;
 
-    fn into_value(self) -> Result<Self::Value, String>;
+    fn into_result(self) -> Result<Self::Value, Self::Error>;
 }
 
-impl<T, E: Display> Fallible for Result<T, E> {
+/// With no bound on `E`: evcxr's rust-analyzer expands no derive macros, so it could not prove one, and would not
+/// know the type of the value.
+impl<T, E> Fallible for Result<T, E> {
     type Value = T;
+    type Error = E;
 
-    fn into_value(self) -> Result<T, String> {
-        self.map_err(|error| error.to_string())
+    fn into_result(self) -> Self {
+        self
     }
 }
 

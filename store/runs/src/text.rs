@@ -25,7 +25,7 @@ pub fn exact(value: f32) -> String {
 
 /// A loss scale in full, or as a power of two once that is too long to read.
 pub fn scale(value: f32) -> String {
-    if value < 1e7 { exact(value) } else { power_of_two(value) }
+    if value < 1e9 { exact(value) } else { power_of_two(value) }
 }
 
 /// As `2^16`, where it is a power of two other than 1.
