@@ -52,6 +52,9 @@ fn departure_text(departure: Departure, call: &Call) -> String {
     match departure {
         Departure::Failed => "failed".to_owned(),
         Departure::Lost => "is lost".to_owned(),
+        Departure::Deadlocked => "is in another call, so the ranks wait for each other\n\
+                                  help: make the same calls in the same order on every rank"
+            .to_owned(),
         Departure::Finished => {
             let what = if call.purpose.is_empty() { call.op.kind().to_string() } else { call.purpose.clone() };
             format!("ended the cell without that call\nhelp: every rank must call {what}")

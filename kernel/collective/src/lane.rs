@@ -13,6 +13,7 @@ use crate::{Backend, Buffer, Call, Error, Group, Memory, Monitor, Result};
 type Job = Box<dyn FnOnce(&mut Runner) + Send>;
 
 pub(crate) struct LaneEnd {
+    lane: Lane,
     runner: Arc<Mutex<Runner>>,
     monitor: Arc<Monitor>,
     background: OnceLock<Sender<Job>>,
@@ -28,14 +29,16 @@ struct Runner {
 impl LaneEnd {
     pub(crate) fn new(lane: Lane, backend: Box<dyn Backend>, monitor: Arc<Monitor>) -> Self {
         let runner = Runner { lane, backend, monitor: monitor.clone(), calls_by_group: HashMap::new() };
-        Self { runner: Arc::new(Mutex::new(runner)), monitor, background: OnceLock::new() }
+        Self { lane, runner: Arc::new(Mutex::new(runner)), monitor, background: OnceLock::new() }
     }
 
     pub(crate) fn run(&self, group: &Group, call: &Call, buffer: &mut dyn Buffer) -> Result<Collective> {
-        lock(&self.runner).run(group, call, buffer)
+        self.monitor.note_queued(self.lane);
+        self.monitor.while_blocked(|| lock(&self.runner).run(group, call, buffer))
     }
 
     pub(crate) fn start<B: Buffer + 'static>(&self, group: Group, call: Call, mut buffer: B) -> Pending<B> {
+        self.monitor.note_queued(self.lane);
         let (done, result) = channel();
         let job = move |runner: &mut Runner| {
             let timing = runner.run(&group, &call, &mut buffer);
@@ -63,6 +66,12 @@ impl LaneEnd {
 
 impl Runner {
     fn run(&mut self, group: &Group, call: &Call, buffer: &mut dyn Buffer) -> Result<Collective> {
+        let outcome = self.timed(group, call, buffer);
+        self.monitor.note_over(self.lane);
+        outcome
+    }
+
+    fn timed(&mut self, group: &Group, call: &Call, buffer: &mut dyn Buffer) -> Result<Collective> {
         call.check(group.size())?;
         let bytes = call.buffer_bytes(group.size());
         let began = Instant::now();
@@ -70,7 +79,7 @@ impl Runner {
             if self.monitor.is_broken() {
                 return Err(Error::Broken);
             }
-            self.monitor.set_open_call(self.lane, Some((call.clone(), began)));
+            self.monitor.note_opened(self.lane, call, began);
             let outcome = buffer.lend(&mut |memory| {
                 let Memory::Host(host) = &memory;
                 if host.len() != bytes {
@@ -79,7 +88,7 @@ impl Runner {
                 }
                 self.backend.run(group, call, memory, &self.monitor)
             });
-            self.monitor.set_open_call(self.lane, None);
+
             if outcome.as_ref().is_err_and(Error::breaks_the_group) {
                 self.monitor.abort();
             }
@@ -107,7 +116,7 @@ pub struct Pending<B> {
 
 impl<B> Pending<B> {
     pub fn wait(mut self) -> Result<(B, Collective)> {
-        let outcome = self.result.take().and_then(|result| result.recv().ok());
+        let outcome = self.result.take().and_then(|result| self.monitor.while_blocked(|| result.recv().ok()));
         outcome.unwrap_or_else(|| Err(Error::Backend("the thread that runs collectives has stopped".to_owned())))
     }
 }

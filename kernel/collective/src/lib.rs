@@ -21,4 +21,4 @@ pub use communicator::Communicator;
 pub use error::{Error, Result};
 pub use group::Group;
 pub use lane::Pending;
-pub use monitor::{Departure, Monitor};
+pub use monitor::{Departure, Monitor, Stall};

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rankbook_events::Lane;
 
@@ -17,13 +17,37 @@ pub enum Departure {
     Finished,
     Failed,
     Lost,
+    /// It is in another call, which waits for this rank.
+    Deadlocked,
 }
 
 #[derive(Default)]
 pub struct Monitor {
     broken: AtomicBool,
     departed: Mutex<BTreeMap<usize, Departure>>,
-    open_calls: Mutex<[Option<(Call, Instant)>; 2]>,
+    activity: Mutex<Activity>,
+}
+
+#[derive(Default)]
+struct Activity {
+    /// By lane.
+    open: [Option<Stall>; 2],
+    /// By lane: calls that have been made or started, and are not over.
+    unfinished: [usize; 2],
+    /// Whether the rank's own work is held up, as it is not by a call that it has only started.
+    blocked: bool,
+    calls: u64,
+}
+
+/// A call that is under way.
+#[derive(Clone, Debug)]
+pub struct Stall {
+    pub call: Call,
+    pub since: Instant,
+    /// Differs between any two calls of this rank.
+    pub serial: u64,
+    /// A rank of the world that has not entered the call, and how often it has been found absent.
+    pub absent: Option<(usize, u64)>,
 }
 
 impl Monitor {
@@ -46,9 +70,23 @@ impl Monitor {
         self.broken.load(Ordering::SeqCst)
     }
 
-    /// The call that this rank is in, and for how long.
-    pub fn open_call(&self) -> Option<(Call, Duration)> {
-        lock(&self.open_calls).iter().flatten().next().map(|(call, since)| (call.clone(), since.elapsed()))
+    /// The call that this rank is in.
+    pub fn open_call(&self) -> Option<Call> {
+        lock(&self.activity).open.iter().flatten().next().map(|stall| stall.call.clone())
+    }
+
+    /// The open call, if this rank can do nothing else until it is over.
+    pub fn stall(&self) -> Option<Stall> {
+        let activity = lock(&self.activity);
+        let mut lanes = (0..2).filter(|&lane| activity.blocked && activity.unfinished[lane] > 0);
+        lanes.next().filter(|_| lanes.next().is_none()).and_then(|lane| activity.open[lane].clone())
+    }
+
+    /// A backend calls this each time that it has looked for `rank` in a call, and found that it has not entered.
+    pub fn note_absence(&self, lane: Lane, rank: usize) {
+        if let Some(stall) = &mut lock(&self.activity).open[lane as usize] {
+            stall.absent = Some((rank, stall.absent.map_or(1, |(_, looks)| looks + 1)));
+        }
     }
 
     /// Fails if there is no point in waiting for `rank`, a rank of the world.
@@ -77,8 +115,27 @@ impl Monitor {
         self.broken.store(false, Ordering::SeqCst);
     }
 
-    pub(crate) fn set_open_call(&self, lane: Lane, call: Option<(Call, Instant)>) {
-        lock(&self.open_calls)[lane as usize] = call;
+    pub(crate) fn note_queued(&self, lane: Lane) {
+        lock(&self.activity).unfinished[lane as usize] += 1;
+    }
+
+    pub(crate) fn note_opened(&self, lane: Lane, call: &Call, since: Instant) {
+        let mut activity = lock(&self.activity);
+        activity.calls += 1;
+        activity.open[lane as usize] = Some(Stall { call: call.clone(), since, serial: activity.calls, absent: None });
+    }
+
+    pub(crate) fn note_over(&self, lane: Lane) {
+        let mut activity = lock(&self.activity);
+        activity.open[lane as usize] = None;
+        activity.unfinished[lane as usize] -= 1;
+    }
+
+    pub(crate) fn while_blocked<T>(&self, wait: impl FnOnce() -> T) -> T {
+        lock(&self.activity).blocked = true;
+        let outcome = wait();
+        lock(&self.activity).blocked = false;
+        outcome
     }
 }
 

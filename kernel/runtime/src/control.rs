@@ -6,10 +6,10 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::channel;
 
-use rankbook_collective::{Departure, shm};
+use rankbook_collective::{Departure, Stall, shm};
 use rankbook_train::context::Context;
 use rankbook_train::prelude::Device;
-use rankbook_wire::{self as wire, FromRank, Status, ToRank};
+use rankbook_wire::{self as wire, FromRank, Status, ToRank, Wait};
 
 use crate::link::Link;
 use crate::{native, tasks};
@@ -47,6 +47,7 @@ pub(crate) fn serve() -> Result<(), Box<dyn Error>> {
                 ranks.into_iter().for_each(|(rank, why)| monitor.note_departure(rank, departure(why)))
             }
             ToRank::Interrupt => context.set_stop(true),
+            ToRank::Probe { round } => link.send(&FromRank::Waiting { round, wait: monitor.stall().and_then(wait) }),
             ToRank::Status => link.send(&FromRank::Status(status(&context))),
             ToRank::Join { .. } => return Err("the kernel said Join twice".into()),
         }
@@ -59,7 +60,18 @@ fn departure(why: wire::Departure) -> Departure {
         wire::Departure::Finished => Departure::Finished,
         wire::Departure::Failed => Departure::Failed,
         wire::Departure::Lost => Departure::Lost,
+        wire::Departure::Deadlocked => Departure::Deadlocked,
     }
+}
+
+fn wait(Stall { call, since, serial, absent }: Stall) -> Option<Wait> {
+    absent.map(|(for_rank, looks)| Wait {
+        call: call.to_string(),
+        serial,
+        for_rank,
+        looks,
+        seconds: since.elapsed().as_secs(),
+    })
 }
 
 fn status(context: &Context) -> Status {
@@ -71,6 +83,6 @@ fn status(context: &Context) -> Status {
         device: format!("{:?}", context.device.location()).to_lowercase(),
         resident_bytes: resident_pages * rustix::param::page_size() as u64,
         steps: context.newest_trainer_steps(),
-        collective: context.communicator.monitor().open_call().map(|(call, _)| call.to_string()),
+        collective: context.communicator.monitor().open_call().map(|call| call.to_string()),
     }
 }

@@ -12,6 +12,9 @@ pub mod prelude {
     pub use rankbook_train::prelude::*;
 
     pub use crate::cell::{OrFailCell as _, ShowValue as _};
+    // evcxr names this trait with no path when it writes down the type of a `VarBuilder` variable.
+    #[doc(hidden)]
+    pub use candle_nn::var_builder::SimpleBackend;
 }
 
 /// A cell may panic at any point, and the next cell must still work.

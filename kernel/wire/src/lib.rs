@@ -30,6 +30,8 @@ pub enum ToRank {
     Interrupt,
     /// Answered with `Status`, even during a task.
     Status,
+    /// Answered with `Waiting`, even during a task.
+    Probe { round: u64 },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,6 +55,7 @@ pub enum Departure {
     Finished,
     Failed,
     Lost,
+    Deadlocked,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,6 +67,10 @@ pub enum FromRank {
     Progress(Progress),
     Stepped(Stepped),
     Status(Status),
+    Waiting {
+        round: u64,
+        wait: Option<Wait>,
+    },
     Record(Record),
     Done(Done),
 }
@@ -122,6 +129,18 @@ pub struct Status {
     /// Of the newest trainer.
     pub steps: Option<u64>,
     pub collective: Option<String>,
+}
+
+/// A rank can do nothing until another enters its collective.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Wait {
+    pub call: String,
+    /// Differs between any two calls of this rank.
+    pub serial: u64,
+    pub for_rank: usize,
+    /// How often it has looked for an absent rank in this call.
+    pub looks: u64,
+    pub seconds: u64,
 }
 
 /// A part of a run's history. `run` numbers the trainers of one set of ranks.

@@ -24,7 +24,7 @@ fn the_report_has_the_figures_of_the_run() {
         report["collectives"],
         json!([{ "op": "all_reduce", "calls": 39, "bytes": 39000, "p50_us": 40, "p99_us": 50 }])
     );
-    assert_eq!(report["findings"][0]["evidence"], "rank 1 had a loss of nan at step 39; rank 0 did not");
+    assert_eq!(report["findings"][0]["evidence"], "rank 1 had a nan loss at step 39; rank 0 did not");
 }
 
 #[test]

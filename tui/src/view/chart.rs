@@ -10,6 +10,7 @@ use ratatui::style::Style;
 
 use super::Scene;
 use super::paint::Paint;
+use crate::axis::Axis;
 
 /// A braille cell's bit for each row and column of its dots.
 const DOTS: [[u8; 2]; 4] = [[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0x40, 0x80]];
@@ -78,7 +79,8 @@ pub(super) fn draw(scene: &Scene<'_>, area: Rect, lines: &[Line], wants_log: boo
         buffer.edge(area, row, &label, if labelled { '┤' } else { '│' });
     }
 
-    let dots: Vec<Vec<u8>> = lines.iter().map(|line| rasterise(line, &heights, area)).collect();
+    let dots: Vec<Vec<u8>> =
+        lines.iter().map(|line| rasterise(&spans(line, &heights, scene.axis.doubled(), area), area)).collect();
     for (index, position) in area.positions().enumerate() {
         let passing = lines.iter().zip(&dots).filter(|(_, dots)| dots[index] != 0);
         let bits = passing.clone().fold(0, |bits, (_, dots)| bits | dots[index]);
@@ -86,7 +88,8 @@ pub(super) fn draw(scene: &Scene<'_>, area: Rect, lines: &[Line], wants_log: boo
             buffer.mark(position.x, position.y, char::from_u32(0x2800 + u32::from(bits)).unwrap_or('*'), line.style);
         }
     }
-    for (column, extent) in lines.iter().flat_map(|line| (0_u16..).zip(&line.extents)) {
+    let extents = lines.iter().flat_map(|line| (0_u16..).zip(&line.extents));
+    for (column, extent) in extents.filter(|(column, _)| is_marked(scene, *column)) {
         if heights.log && extent.min <= 0.0 {
             buffer.mark(area.x + column / 2, area.bottom() - 1, 'v', scene.theme.alarm());
         }
@@ -97,24 +100,44 @@ pub(super) fn draw(scene: &Scene<'_>, area: Rect, lines: &[Line], wants_log: boo
     heights.log
 }
 
-/// The dots of each cell, row by row.
-fn rasterise(line: &Line, heights: &Heights, area: Rect) -> Vec<u8> {
-    let mut cells = vec![0; area.area() as usize];
-    let mut before: Option<(u16, u16)> = None;
-    for (x, extent) in line.extents.iter().enumerate() {
+/// Whether a mark belongs at this column of dots. A step that is wider than a cell gets one, at its middle.
+fn is_marked(scene: &Scene<'_>, column: u16) -> bool {
+    let step = *scene.axis.doubled().steps_under(column).start();
+    scene.axis.steps >= scene.axis.columns.into() || scene.axis.column_of(step) == column / 2
+}
+
+/// The top and bottom dot of each column.
+fn spans(line: &Line, heights: &Heights, axis: Axis, area: Rect) -> Vec<Option<(u16, u16)>> {
+    let span = |extent: &Extent| {
         let lowest = if heights.log { extent.min_positive } else { extent.min };
-        let own = lowest
-            .is_finite()
-            .then(|| (heights.level(extent.max, area.height * 4), heights.level(lowest, area.height * 4)));
-        if let Some((top, bottom)) = own {
-            // Stretched to touch the column before, so that the line is unbroken.
-            let joined =
-                before.map_or(top..=bottom, |(above, below)| top.min(below + 1)..=bottom.max(above.saturating_sub(1)));
-            for y in joined.map(usize::from) {
-                cells[y / 4 * usize::from(area.width) + x / 2] |= DOTS[y % 4][x % 2];
-            }
+        lowest.is_finite().then(|| (heights.level(extent.max, area.height * 4), heights.level(lowest, area.height * 4)))
+    };
+    let mut spans: Vec<_> = line.extents.iter().map(span).collect();
+    // Where a step is wider than a column, the line slopes from the middle of one step to that of the next.
+    for step in (axis.first..axis.last()).take_while(|_| axis.steps < axis.columns.into()) {
+        let (from, to) = (usize::from(axis.column_of(step)), usize::from(axis.column_of(step + 1)));
+        let Some((left, right)) = spans[from].zip(spans[to]) else { continue };
+        for (offset, span) in spans[from..to].iter_mut().enumerate() {
+            let share = offset as f32 / (to - from) as f32;
+            let between =
+                |left: u16, right: u16| (f32::from(left) * (1.0 - share) + f32::from(right) * share).round() as u16;
+            *span = Some((between(left.0, right.0), between(left.1, right.1)));
         }
-        before = own;
+    }
+    spans
+}
+
+/// The dots of each cell, row by row.
+fn rasterise(spans: &[Option<(u16, u16)>], area: Rect) -> Vec<u8> {
+    let mut cells = vec![0; area.area() as usize];
+    for (x, (top, bottom)) in spans.iter().enumerate().filter_map(|(x, span)| Some((x, (*span)?))) {
+        // Stretched to touch the column before, so that the line is unbroken.
+        let before = x.checked_sub(1).and_then(|before| spans[before]);
+        let joined =
+            before.map_or(top..=bottom, |(above, below)| top.min(below + 1)..=bottom.max(above.saturating_sub(1)));
+        for y in joined.map(usize::from) {
+            cells[y / 4 * usize::from(area.width) + x / 2] |= DOTS[y % 4][x % 2];
+        }
     }
     cells
 }

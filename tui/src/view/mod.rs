@@ -99,7 +99,7 @@ fn draw_overview(scene: &Scene<'_>, buffer: &mut Buffer) {
     let has_side = width >= LEAST_WIDTH_WITH_SIDE;
     let footer_top = height - 3;
     let charts = footer_top - u16::from(!has_side) - 1 - (time::ROWS + 1) - 2;
-    let scale_rows = (charts / 3).clamp(2, 10);
+    let scale_rows = (charts * 2 / 5).clamp(2, 10);
     let mut top = 1;
     let [loss, scale, time] = [charts - scale_rows, scale_rows, time::ROWS].map(|rows| {
         let (rule, chart) = (Rect::new(0, top, width, 1), Rect::new(LABELS, top + 1, scene.axis.columns, rows));
@@ -179,6 +179,13 @@ impl Scene<'_> {
     fn visible(&self, axis: Axis, column: u16) -> std::ops::RangeInclusive<u64> {
         let steps = axis.steps_under(column);
         *steps.start()..=self.end.min(*steps.end())
+    }
+
+    /// Like `visible`, but a step that is wider than a column is under its middle one alone.
+    fn marked(&self, column: u16) -> std::ops::RangeInclusive<u64> {
+        let steps = self.visible(self.axis, column);
+        let is_middle = self.axis.steps >= self.axis.columns.into() || self.axis.column_of(*steps.start()) == column;
+        *steps.start()..=if is_middle { *steps.end() } else { 0 }
     }
 
     fn in_view(&self) -> std::ops::RangeInclusive<u64> {

@@ -61,6 +61,7 @@ impl Paint for Buffer {
         if row >= area.height || area.is_empty() {
             return area.x;
         }
+        let style = Style::reset().patch(style);
         self.set_stringn(area.x, area.y + row, fit(text, area.width.into()), area.width.into(), style).0
     }
 

@@ -23,7 +23,7 @@ pub(super) fn draw(scene: &Scene<'_>, pane: Pane, buffer: &mut Buffer) {
 
     buffer.edge(pane.chart, chart.height, "skipped", '│');
     for column in 0..scene.axis.columns {
-        if let Some((symbol, style)) = overflow_mark(scene, scene.visible(scene.axis, column)) {
+        if let Some((symbol, style)) = overflow_mark(scene, scene.marked(column)) {
             buffer.mark(chart.x + column, chart.bottom(), symbol, style);
         }
     }
@@ -75,11 +75,14 @@ fn draw_stairs(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
             if next_steps.start() > steps.end() { scene.run.scale_after(*steps.end()).unwrap_or(first) } else { first };
         let (extent, enters, leaves) = (series.extent(steps), row_of(first), row_of(leaves_as));
         let (top, bottom) = (row_of(extent.max).min(leaves), row_of(extent.min).max(leaves));
+        // A change too small for a row of its own still leaves a tick.
+        let (rises, falls) =
+            (top == bottom && extent.max.max(leaves_as) > first, top == bottom && extent.min.min(leaves_as) < first);
         for row in top..=bottom {
             buffer.mark(
                 area.x + column,
                 area.y + row,
-                joint(row == enters, row == leaves, row > top, row < bottom),
+                joint(row == enters, row == leaves, row > top || rises, row < bottom || falls),
                 scene.theme.line(2),
             );
         }

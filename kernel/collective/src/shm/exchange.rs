@@ -101,7 +101,13 @@ impl<'a> Exchange<'a> {
         for member in members.clone() {
             let slot = self.slot(member);
             let posted = || slot.stamp.load(SeqCst) == stamp;
-            self.wait(slot, posted, || self.monitor.check(self.group.members()[member], self.call))?;
+            let rank = self.group.members()[member];
+            self.wait(slot, posted, || {
+                if !self.agreed {
+                    self.monitor.note_absence(self.lane, rank);
+                }
+                self.monitor.check(rank, self.call)
+            })?;
             // SAFETY: the stamp shows that the owner has finished writing, and it does not write again until this
             // rank counts out below, after the last use of the reference.
             posts.push(unsafe { &*slot.contents.get() });

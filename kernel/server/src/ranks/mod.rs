@@ -5,6 +5,7 @@ mod output;
 mod process;
 mod recorder;
 mod task;
+mod waits;
 
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::time::{Duration, Instant};

@@ -12,6 +12,7 @@ use rankbook_wire::{Departure, Failure, FromRank, Stepped, ToRank};
 use super::Ranks;
 use super::output::Output;
 use super::process::{Heard, Loss};
+use super::waits::Waits;
 use crate::shown::{ProgressLine, Shown, Sink, Stream, bar};
 use crate::signals::Signals;
 
@@ -56,6 +57,7 @@ struct Supervision<'a> {
     outcome: Outcome,
     output: Output,
     untold_departures: Vec<(usize, Departure)>,
+    waits: Waits,
     verdict_sent: bool,
     interrupted_at: Option<Instant>,
     stuck_named: bool,
@@ -72,6 +74,7 @@ pub(super) fn supervise(ranks: &mut Ranks, signals: &Signals, show: Sink<'_>) ->
         outcome: Outcome { steps: vec![VecDeque::new(); ranks.size()], ..Outcome::default() },
         output: Output::new(&alive),
         untold_departures: Vec::new(),
+        waits: Waits::default(),
         verdict_sent: false,
         interrupted_at: None,
         stuck_named: false,
@@ -125,6 +128,7 @@ impl Supervision<'_> {
                 steps.drain(..steps.len().saturating_sub(STEPS_KEPT));
             }
             Heard::Message(FromRank::Progress(progress)) => self.show_progress(&progress),
+            Heard::Message(FromRank::Waiting { round, wait }) => self.waits.hear(rank, round, wait),
             Heard::Message(FromRank::Status(_) | FromRank::Record(_)) => {}
         }
     }
@@ -143,6 +147,7 @@ impl Supervision<'_> {
     }
 
     fn tick(&mut self, signals: &Signals) {
+        self.look_for_hangs();
         // Told in batches, since most tasks end on all ranks within a tick and then nobody needs telling.
         if !self.untold_departures.is_empty() {
             let departures = std::mem::take(&mut self.untold_departures);
@@ -153,6 +158,16 @@ impl Supervision<'_> {
         if signals.wants_stop() {
             self.stop(signals);
         }
+    }
+
+    fn look_for_hangs(&mut self) {
+        let working = (0..self.stages.len()).filter(|&rank| self.stages[rank] == Stage::Working);
+        let Some(round) = self.waits.next_round(working) else { return };
+        self.untold_departures.extend(self.waits.deadlocked().into_iter().map(|rank| (rank, Departure::Deadlocked)));
+        if let Some(notice) = self.waits.long_wait() {
+            (self.show)(Shown::Text(Stream::Stderr, notice));
+        }
+        self.tell(Stage::Working, &ToRank::Probe { round });
     }
 
     fn stop(&mut self, signals: &Signals) {

@@ -4,7 +4,7 @@ use rankbook_events::{Origin, Overflow, RankSet};
 
 use super::{Finding, Level};
 use crate::Run;
-use crate::text::{number, step_range};
+use crate::text::step_range;
 
 /// If every rank's loss is bad, it must be sound again this many steps later. If not, the model is at fault.
 const RECOVERY_STEPS: u64 = 3;
@@ -32,9 +32,9 @@ fn describe(run: &Run, hits: &[&Overflow]) -> Finding {
         ranks: first.ranks.clone(),
         steps,
         evidence: format!(
-            "{} had a loss of {} at {}{contrast}",
+            "{} had {} loss at {}{contrast}",
             RankSet::from(&first.ranks[..]),
-            number(value.unwrap_or(f32::NAN)),
+            if value.is_some_and(f32::is_infinite) { "an infinite" } else { "a nan" },
             step_range(steps)
         ),
         advice: "No loss scale can help. Check those rows for nan, inf or values beyond the precision's range.",

@@ -1,0 +1,114 @@
+//! Who waits for whom, from rounds of asking every working rank.
+//!
+//! Invariant: a rank that is only slow is never taken for deadlocked. A ring of waits counts only if all of its ranks
+//! were in them at one round, and each has since looked again and still found the next one absent.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt::Write;
+use std::time::{Duration, Instant};
+
+use rankbook_events::RankSet;
+use rankbook_wire::Wait;
+
+const INTERVAL: Duration = Duration::from_millis(150);
+const LONG_WAIT_SECONDS: u64 = 10;
+
+type Round = BTreeMap<usize, Option<Wait>>;
+
+#[derive(Default)]
+pub(super) struct Waits {
+    /// The round that has been asked for: its number, when, and the answers so far.
+    open: Option<(u64, Instant, Round)>,
+    /// The last three rounds, newest first.
+    closed: VecDeque<Round>,
+    long_wait_named: bool,
+}
+
+impl Waits {
+    pub(super) fn hear(&mut self, rank: usize, round: u64, wait: Option<Wait>) {
+        if let Some((_, _, answers)) = self.open.as_mut().filter(|(number, ..)| *number == round) {
+            answers.insert(rank, wait);
+        }
+    }
+
+    /// The number of a new round, once the last has been answered. A rank that is stopped answers nothing.
+    pub(super) fn next_round(&mut self, mut working: impl Iterator<Item = usize>) -> Option<u64> {
+        if let Some((_, asked, answers)) = &self.open {
+            let is_answered = working.all(|rank| answers.contains_key(&rank));
+            if asked.elapsed() < if is_answered { INTERVAL } else { 10 * INTERVAL } {
+                return None;
+            }
+        }
+        // Not a count, since an answer from an earlier task may still arrive.
+        let number = uuid::Uuid::new_v4().as_u64_pair().0;
+        if let Some((_, _, answers)) = self.open.replace((number, Instant::now(), Round::new())) {
+            self.closed.push_front(answers);
+            self.closed.truncate(3);
+        }
+        Some(number)
+    }
+
+    /// The ranks in a ring of waits.
+    pub(super) fn deadlocked(&self) -> Vec<usize> {
+        let awaited = |rank: usize| {
+            let [newest, middle, oldest] = [0, 1, 2].map(|age| self.closed.get(age)?.get(&rank)?.as_ref());
+            let (newest, middle, oldest) = (newest?, middle?, oldest?);
+            // One look may have been under way when the middle round was answered.
+            let is_same = (newest.serial, newest.for_rank) == (oldest.serial, oldest.for_rank);
+            (is_same && newest.looks > middle.looks + 1).then_some(newest.for_rank)
+        };
+        let ranks: Vec<usize> = self.closed.front().into_iter().flat_map(Round::keys).copied().collect();
+        let is_in_ring = |&rank: &usize| {
+            std::iter::successors(awaited(rank), |&next| awaited(next)).take(ranks.len()).any(|next| next == rank)
+        };
+        ranks.iter().copied().filter(is_in_ring).collect()
+    }
+
+    /// Says who is waited for, once for each long wait.
+    pub(super) fn long_wait(&mut self) -> Option<String> {
+        let waits = self.closed.front()?.iter().filter_map(|(&rank, wait)| Some((rank, wait.as_ref()?)));
+        let is_long = waits.clone().any(|(_, wait)| wait.seconds >= LONG_WAIT_SECONDS);
+        if std::mem::replace(&mut self.long_wait_named, is_long) || !is_long {
+            return None;
+        }
+        let mut notice = format!("After {LONG_WAIT_SECONDS} s, and going on:\n");
+        for (ranks, (call, awaited)) in RankSet::group(waits.map(|(rank, wait)| (rank, (&wait.call, wait.for_rank)))) {
+            let _ = writeln!(notice, "  {ranks} waiting for rank {awaited}, in {call}");
+        }
+        Some(notice)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each round, newest first, has each rank's serial, awaited rank and looks.
+    fn after(rounds: [&[(u64, usize, u64)]; 3]) -> Waits {
+        let wait = |&(serial, for_rank, looks): &(u64, usize, u64)| {
+            Some(Wait { call: "barrier".to_owned(), serial, for_rank, looks, seconds: looks })
+        };
+        Waits { closed: rounds.map(|round| round.iter().map(wait).enumerate().collect()).into(), ..Waits::default() }
+    }
+
+    #[test]
+    fn only_a_ring_that_lasts_is_a_deadlock() {
+        let ring = |looks| [(1, 1, looks), (1, 0, looks), (1, 0, looks)];
+        assert_eq!(after([&ring(9), &ring(5), &ring(1)]).deadlocked(), [0, 1]);
+        // Rank 1 has had no core on which to see that rank 0 has come.
+        assert_eq!(after([&[(1, 1, 9), (1, 0, 5)], &ring(5), &ring(1)]).deadlocked().len(), 0);
+        assert_eq!(after([&[(1, 1, 9), (2, 0, 9)], &ring(5), &ring(1)]).deadlocked().len(), 0);
+        assert_eq!(after([&[(1, 1, 9)], &[(1, 1, 5)], &[(1, 1, 1)]]).deadlocked().len(), 0);
+    }
+
+    #[test]
+    fn a_long_wait_is_named_once() {
+        assert_eq!(after([&[(1, 2, 9)], &[], &[]]).long_wait(), None);
+        let mut waits = after([&[(1, 2, 10), (1, 2, 3)], &[], &[]]);
+        assert_eq!(
+            waits.long_wait().unwrap(),
+            "After 10 s, and going on:\n  ranks 0-1 waiting for rank 2, in barrier\n"
+        );
+        assert_eq!(waits.long_wait(), None);
+    }
+}

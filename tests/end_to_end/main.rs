@@ -1,0 +1,12 @@
+//! The real binary, with real rank processes, Jupyter clients and terminals.
+//!
+//! A kernel is slow to start, so the scenarios that can share one do. The first to need the rank runtime builds it,
+//! in the same cache that `rankbook run` uses.
+
+mod cells;
+mod command_line;
+mod failures;
+mod quickstart;
+mod support;
+mod terminal;
+mod training;

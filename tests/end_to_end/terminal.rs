@@ -1,0 +1,48 @@
+//! The dashboard in a real terminal.
+
+use rustix::process::Signal;
+
+use crate::support::{Pty, ROOT, Sandbox, assert_has, example_trainer, signal};
+
+fn stored_run() -> String {
+    format!("{ROOT}/store/runs/tests/fixtures/version-1.rkb")
+}
+
+#[test]
+fn replay_takes_keys_and_follows_a_resize() {
+    let mut terminal = Pty::start(&Sandbox::new(), &["replay", &stored_run()]);
+    terminal.shows("step 20 of 20").shows("finished").press(":7\r").shows("at step 7").shows("overflow in forward");
+    terminal
+        .press("\x1b[C")
+        .shows("step 8 of 20")
+        .resize(80, 24)
+        .shows(" step 8  r0 ")
+        .resize(30, 5)
+        .shows("Charts need");
+    assert_eq!(terminal.press("q").ends_cleanly(), 0);
+}
+
+#[test]
+fn ctrl_c_and_sigterm_restore_the_terminal() {
+    let sandbox = Sandbox::new();
+    assert_eq!(Pty::start(&sandbox, &["watch"]).shows("Waiting for a run").press("\x03").ends_cleanly(), 0);
+    let mut terminal = Pty::start(&sandbox, &["watch", &stored_run(), "--ascii"]);
+    assert!(terminal.shows("q quit").screen().is_ascii());
+    signal(terminal.pid(), Signal::TERM);
+    terminal.ends_cleanly();
+}
+
+#[test]
+fn an_error_behind_the_dashboard_stays_on_the_screen() {
+    let sandbox = Sandbox::new();
+    let wait_then_panic =
+        "while !std::path::Path::new(\"go\").exists() { trainer.step()?; }\npanic!(\"behind the screen\");";
+    sandbox.write_notebook("n.ipynb", &[&example_trainer(), wait_then_panic]);
+    let mut terminal = Pty::start(&sandbox, &["run", "n.ipynb", "--watch", "--ranks", "1"]);
+
+    terminal.shows("● LIVE").shows("steps/s");
+    std::fs::write(sandbox.path("go"), "").unwrap();
+
+    assert_eq!(terminal.ends_cleanly(), 1);
+    assert_has(&terminal.screen(), "rank 0 panicked: behind the screen");
+}
