@@ -11,12 +11,14 @@ use serde_json::{Value, json};
 
 use super::Printer;
 
+type DashboardThread = JoinHandle<Result<(), rankbook_tui::Error>>;
+
 pub struct Presenter {
     store: Store,
     printer: Printer,
     /// Set until the dashboard has been opened, if it is wanted.
     theme: Option<Theme>,
-    dashboard: Option<(Sender<Direction>, JoinHandle<Result<(), rankbook_tui::Error>>)>,
+    dashboard: Option<(Sender<Direction>, DashboardThread)>,
     held: Vec<(String, Value)>,
     dashboard_failure: Option<anyhow::Error>,
     last_run: Option<String>,

@@ -74,7 +74,7 @@ fn a_bad_batch_lines_up_with_its_mark_and_the_cursor() {
         let screen = Screen::watch(&eventful()).press("NN").render(width, height);
         let nan = column_of(&screen, "!", '!');
         assert!(
-            nan.is_some() && nan == column_of(&screen, "skipped │", 'F') && nan == column_of(&screen, "        └", '▲'),
+            nan.is_some() && nan == column_of(&screen, "skipped │", 'F') && nan == column_of(&screen, "─▲", '▲'),
             "{screen}"
         );
         assert!(screen.contains("▲ bad-batch  rank 1 had a nan loss at step 140"), "{screen}");

@@ -62,7 +62,10 @@ fn draw_stairs(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
         return;
     }
     let powers = (whole.min.log2().ceil() as i32..=whole.max.log2().floor() as i32).map(|power| 2_f32.powi(power));
-    for scale in powers.chain([whole.min, whole.max]) {
+    // Where several scales share a row, one that the line has names it.
+    let drawn =
+        (0..scene.axis.columns).filter_map(|column| series.values(scene.visible(scene.axis, column)).first().copied());
+    for scale in powers.chain(drawn).chain([whole.min, whole.max]) {
         let label = if text::power_of_two(scale).len() > 7 { text::number(scale) } else { text::power_of_two(scale) };
         buffer.edge(area, row_of(scale), &format!("{label:>7}"), '┤');
     }

@@ -73,7 +73,11 @@ async fn run(info: ConnectionInfo, session: Session, signals: Arc<Signals>) -> R
                 answer(&request, &mut control, &mut iopub, &signals).await;
             },
             request = shell.read() => match request {
-                Ok(request) if matches!(request.content, Content::ExecuteRequest(_)) => drop(cells.as_ref().map(|cells| cells.send(request))),
+                Ok(request) if matches!(request.content, Content::ExecuteRequest(_)) => {
+                    if let Some(cells) = &cells {
+                        let _ = cells.send(request);
+                    }
+                }
                 Ok(request) => answer(&request, &mut shell, &mut iopub, &signals).await,
                 Err(_) => {}
             },
