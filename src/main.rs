@@ -47,6 +47,8 @@ enum Command {
     Report(commands::report::Args),
     /// Writes a run's series
     Export(commands::export::Args),
+    /// Checks this machine, and says how to mend what is missing
+    Doctor,
     #[command(hide = true, subcommand)]
     Internal(commands::internal::Role),
 }
@@ -100,6 +102,7 @@ fn dispatch(cli: Cli) -> Result<()> {
         Command::Runs(args) => args.run(&store()?),
         Command::Report(args) => args.run(&store()?),
         Command::Export(args) => args.run(&store()?),
+        Command::Doctor => commands::doctor::run(store()),
         Command::Internal(role) => role.run(),
     }
 }

@@ -14,6 +14,11 @@ pub enum Role {
     Relay {
         socket: PathBuf,
     },
+    #[cfg(feature = "kernel")]
+    Agent {
+        kernel_host: String,
+        addresses: Vec<std::net::SocketAddr>,
+    },
     Salvage {
         folder: PathBuf,
     },
@@ -26,6 +31,8 @@ impl Role {
             Self::Rank { runtime } => rankbook_server::become_rank(&runtime),
             #[cfg(feature = "kernel")]
             Self::Relay { socket } => Ok(rankbook_server::relay(&socket)?),
+            #[cfg(feature = "kernel")]
+            Self::Agent { kernel_host, addresses } => rankbook_server::agent(&kernel_host, &addresses),
             Self::Salvage { folder } => Ok(rankbook_runs::salvage(&folder)?),
         }
     }

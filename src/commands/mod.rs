@@ -1,3 +1,4 @@
+pub mod doctor;
 pub mod export;
 #[cfg(feature = "kernel")]
 pub mod install;

@@ -49,6 +49,7 @@ fn a_compile_error_points_at_the_cells_line() {
     assert_has(&kernel.error("\nuse absent::thing;", "CompileError"), "cell N, line 2");
     assert_has(&kernel.error("let open = (1;", "CompileError"), "unclosed delimiter");
     assert_has(&kernel.error("Some(1)?;", "CompileError"), "the `?` operator in a cell needs a `Result`");
+    assert_has(&kernel.error("\nif rank() == 0 { return; }", "CompileError"), "line 2: a cell cannot `return`");
     assert_eq!(kernel.value("kept"), "1");
 }
 
@@ -84,6 +85,8 @@ fn a_redefined_type_drops_its_variables_and_crashes_nothing() {
 
     assert_eq!(ran.stderr, "This cell redefines their types, so these variables were dropped: old\n");
     assert_eq!(kernel.ok(":vars").stdout, "other: i32\n");
+    kernel.ok("mod inside { pub struct Rate(pub u64); }\nlet rate = inside::Rate(3);");
+    assert_has(&kernel.ok("mod inside { pub struct Rate(pub f64); }").stderr, "were dropped: rate");
 }
 
 #[test]
@@ -101,7 +104,7 @@ fn ranks_restart_only_when_their_number_changes() {
 let sum = world().all_reduce(&t, Reduce::Sum)?;
 (sum.min_all()?.to_scalar::<f32>()?, sum.max_all()?.to_scalar::<f32>()?)";
     assert_eq!(kernel.value(sum), "(28.0, 28.0)");
-    assert_has(&kernel.error(":ranks 2 --backend tcp", "CommandError"), "does not take `--backend tcp`");
+    assert_has(&kernel.error(":ranks 2 --backend tcp", "CommandError"), "--backend is \"tcp\", but it must be");
 }
 
 #[test]

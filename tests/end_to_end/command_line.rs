@@ -81,3 +81,20 @@ fn bad_input_is_named_before_any_kernel_starts() {
     }
     assert_eq!(sandbox.stdout(&["runs", "--json"]), "[]\n");
 }
+
+#[test]
+fn doctor_names_each_missing_part_with_its_cure() {
+    let sandbox = Sandbox::new();
+    sandbox.stdout(&["install", "--prefix", "prefix"]);
+    assert_has(&sandbox.stdout(&["doctor"]), "ok      toolchain  rustc 1.");
+
+    std::fs::write(sandbox.path("file"), "").unwrap();
+    let mut doctor = sandbox.command(&["doctor", "--store", "file/store"]);
+    let (code, stdout, stderr) =
+        parts(doctor.env("PATH", "").env("CARGO_HOME", "file").env("RANKBOOK_CACHE", "file/cache").output().unwrap());
+
+    assert_eq!((code, stderr.as_str()), (1, "error: 3 of the checks failed\n"));
+    for cure in ["with --store or RANKBOOK_STORE", "install Rust from", "set RANKBOOK_CACHE", "install Open MPI"] {
+        assert_has(&stdout, cure);
+    }
+}

@@ -103,7 +103,7 @@ fn an_interrupt_stops_every_rank_after_the_same_step() {
 #[test]
 fn code_that_never_yields_is_named_and_a_second_interrupt_kills_it() {
     let mut kernel = shared_kernel(2);
-    let id = kernel.submit("let kept = 1; println!(\"begun\"); while rank() == 1 { std::thread::park(); }");
+    let id = kernel.submit("println!(\"begun\"); while rank() == 1 { std::thread::park(); } world().barrier()?;");
 
     let ran = kernel.collect(&id, |kernel, text| {
         if text == "begun\n" || text.starts_with("Still running") {
@@ -114,6 +114,22 @@ fn code_that_never_yields_is_named_and_a_second_interrupt_kills_it() {
     assert_has(&ran.stderr, "Still running on rank 1.");
     assert_has(&ran.errors[0].1, "rank 1 was killed by SIGKILL");
     assert_eq!(kernel.value("rank()"), "0");
+}
+
+#[test]
+fn an_interrupt_ends_a_shell_command_and_costs_a_cell_that_has_not_run_nothing() {
+    let mut kernel = shared_kernel(1);
+    kernel.ok("let (shadowed, moved) = (1, vec![2]);");
+
+    let id = kernel.submit("!echo begun; sleep 1000");
+    let ran = kernel.collect(&id, |kernel, text| (text == "begun\n").then(|| kernel.interrupt()).unwrap_or(()));
+    assert_eq!(ran.errors[0].1, "the command was interrupted");
+
+    let id = kernel.submit(":vars\nlet shadowed = String::new(); drop(moved);");
+    let ran = kernel.collect(&id, |kernel, text| text.contains("moved: ").then(|| kernel.interrupt()).unwrap_or(()));
+
+    assert_eq!(ran.errors[0].1, "interrupted before the cell ran, so nothing has changed");
+    assert_eq!(kernel.value("(shadowed, &moved)"), "(1, [2])");
 }
 
 #[test]

@@ -4,6 +4,7 @@
 //! in the same cache that `rankbook run` uses.
 
 mod cells;
+mod cluster;
 mod command_line;
 mod failures;
 mod quickstart;

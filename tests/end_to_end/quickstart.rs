@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::{Pty, ROOT, Sandbox, parts, printed_accuracy};
+use crate::support::{Pty, ROOT, Sandbox, parts, printed_accuracy, skips_without};
 
 #[test]
 fn run_watch_shows_it_live_and_then_prints_the_accuracy() {
@@ -22,24 +22,15 @@ fn run_watch_shows_it_live_and_then_prints_the_accuracy() {
     assert_eq!(json!([first["step"], first["origin"]]), json!([1, "backward"]));
 }
 
-/// A Python that has jupyter_client. CI must have one.
-fn python() -> Option<String> {
-    let python = std::env::var("RANKBOOK_TEST_PYTHON").unwrap_or("python3".to_owned());
-    let works = Command::new(&python)
-        .args(["-c", "import jupyter_client"])
-        .output()
-        .is_ok_and(|output| output.status.success());
-    assert!(works || std::env::var_os("CI").is_none(), "{python} cannot import jupyter_client");
-    works.then_some(python)
-}
-
 #[test]
 fn jupyter_client_runs_it_while_watch_shows_it_and_replay_ends_on_the_same_figures() {
-    let Some(python) = python() else {
-        // Written past the test harness, which would hide it.
-        let notice = b"SKIPPED: the Jupyter test needs `pip install jupyter_client`, or RANKBOOK_TEST_PYTHON\n";
-        return std::io::Write::write_all(&mut std::io::stderr(), notice).unwrap();
-    };
+    let python = std::env::var("RANKBOOK_TEST_PYTHON").unwrap_or("python3".to_owned());
+    if skips_without(
+        "jupyter_client, in python3 or RANKBOOK_TEST_PYTHON",
+        Command::new(&python).args(["-c", "import jupyter_client"]),
+    ) {
+        return;
+    }
     let sandbox = Sandbox::new();
     sandbox.stdout(&["install", "--prefix", "prefix", "--store", "store"]);
     sandbox.stdout(&["new", "q.ipynb"]);

@@ -11,8 +11,10 @@ mod combine;
 mod communicator;
 mod error;
 mod group;
+mod header;
 mod lane;
 mod monitor;
+pub mod mpi;
 pub mod shm;
 
 pub use backend::{Backend, Buffer, Memory};

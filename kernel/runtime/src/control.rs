@@ -6,13 +6,14 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::channel;
 
-use rankbook_collective::{Departure, Stall, shm};
+use rankbook_collective::{Departure, Stall, mpi, shm};
+use rankbook_events::Placement;
 use rankbook_train::context::Context;
 use rankbook_train::prelude::Device;
-use rankbook_wire::{self as wire, FromRank, Status, ToRank, Wait};
+use rankbook_wire::{self as wire, FromRank, Status, ToRank, Transport, Wait};
 
 use crate::link::Link;
-use crate::{native, tasks};
+use crate::{machine, native, tasks};
 
 /// candle's backward pass recurses over the graph. Pages that are never touched cost nothing.
 const CELL_STACK_BYTES: usize = 512 << 20;
@@ -20,13 +21,25 @@ const CELL_STACK_BYTES: usize = 512 << 20;
 pub(crate) fn serve() -> Result<(), Box<dyn Error>> {
     let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-    let memory = wire::receive_descriptor(&socket)?;
-    let ToRank::Join { rank, size } = wire::receive(&socket)? else {
+    let ToRank::Join { rank, size, transport } = wire::receive(&socket)? else {
         return Err("the kernel did not say Join first".into());
     };
+    let communicator = match transport {
+        Transport::SharedMemory => shm::connect(wire::receive_descriptor(&socket)?, rank, size)?,
+        Transport::Mpi => mpi::connect()?,
+    };
+    let joined = (communicator.world().rank(), communicator.world().size());
+    if joined != (rank, size) {
+        let help = "help: the launcher must suit this MPI; for srun, try --mpi=pmix";
+        return Err(format!(
+            "the launcher made this rank {rank} of {size}, but MPI says {} of {}\n{help}",
+            joined.0, joined.1
+        )
+        .into());
+    }
 
-    let link = Link::open(socket.try_clone()?)?;
-    let context = Context::new(shm::connect(memory, rank, size)?, Device::Cpu, link.clone());
+    let link = Link::open(socket.try_clone()?, machine::placement(&Device::Cpu))?;
+    let context = Context::new(communicator, Device::Cpu, link.clone());
     context.install_for_process();
     let ((new_tasks, tasks), (new_verdicts, verdicts)) = (channel(), channel());
     let worker = (context.clone(), link.clone());
@@ -75,13 +88,12 @@ fn wait(Stall { call, since, serial, absent }: Stall) -> Option<Wait> {
 }
 
 fn status(context: &Context) -> Status {
-    let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
-    let resident_pages: u64 = statm.split(' ').nth(1).and_then(|pages| pages.parse().ok()).unwrap_or(0);
+    let Placement { host, device } = machine::placement(&context.device);
     Status {
-        host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        host,
         pid: std::process::id(),
-        device: format!("{:?}", context.device.location()).to_lowercase(),
-        resident_bytes: resident_pages * rustix::param::page_size() as u64,
+        device,
+        resident_bytes: machine::resident_bytes(),
         steps: context.newest_trainer_steps(),
         collective: context.communicator.monitor().open_call().map(|call| call.to_string()),
     }

@@ -4,6 +4,7 @@ pub mod cell;
 mod control;
 mod failure;
 mod link;
+mod machine;
 mod native;
 mod tasks;
 

@@ -6,20 +6,24 @@
 use std::collections::BTreeMap;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use rankbook_events::{Event, Progress, RunSetup};
+use rankbook_events::{Event, Placement, Progress, RunSetup, series};
 use rankbook_train::context::Recorder;
 use rankbook_wire::{self as wire, FromRank, Record};
 
-use crate::lock;
+use crate::{lock, machine};
 
 const SEND_INTERVAL: Duration = Duration::from_millis(100);
+const GAUGE_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_QUEUED_EVENTS: usize = 200_000;
 
 pub(crate) struct Link {
     socket: Mutex<UnixStream>,
     queue: Mutex<Queue>,
+    placement: Placement,
+    /// The run that was last given a gauge, and when.
+    gauged: Mutex<Option<(u64, Instant)>>,
 }
 
 #[derive(Default)]
@@ -31,8 +35,9 @@ struct Queue {
 }
 
 impl Link {
-    pub(crate) fn open(socket: UnixStream) -> std::io::Result<Arc<Self>> {
-        let link = Arc::new(Self { socket: Mutex::new(socket), queue: Mutex::default() });
+    pub(crate) fn open(socket: UnixStream, placement: Placement) -> std::io::Result<Arc<Self>> {
+        let link =
+            Arc::new(Self { socket: Mutex::new(socket), queue: Mutex::default(), placement, gauged: Mutex::default() });
         let sender = link.clone();
         std::thread::Builder::new().name("events".to_owned()).spawn(move || {
             loop {
@@ -53,8 +58,28 @@ impl Link {
         let socket = lock(&self.socket);
         let mut queue = std::mem::take(&mut *lock(&self.queue));
         queue.own_up_to_drops();
+        self.add_gauges(&mut queue.records);
         for message in queue.records.into_iter().map(FromRank::Record).chain(queue.progress.map(FromRank::Progress)) {
             let _ = wire::send(&*socket, &message);
+        }
+    }
+
+    /// Here, and not in the step, so that measuring costs the step nothing.
+    fn add_gauges(&self, records: &mut [Record]) {
+        let Some(Record::Events { run, events }) =
+            records.iter_mut().rfind(|record| matches!(record, Record::Events { .. }))
+        else {
+            return;
+        };
+        let last_step =
+            events.iter().rev().find_map(|event| if let Event::Step(step) = event { Some(step.step) } else { None });
+        let mut gauged = lock(&self.gauged);
+        if let Some(step) =
+            last_step.filter(|_| gauged.is_none_or(|(last, at)| last != *run || at.elapsed() >= GAUGE_INTERVAL))
+        {
+            *gauged = Some((*run, Instant::now()));
+            let value = machine::resident_bytes() as f32 / (1 << 20) as f32;
+            events.push(Event::Gauge { step, name: series::MEMORY_MIB.to_owned(), value });
         }
     }
 }
@@ -71,6 +96,7 @@ impl Queue {
 impl Recorder for Link {
     fn begin(&self, run: u64, setup: RunSetup) {
         lock(&self.queue).records.push(Record::Begin { run, setup });
+        self.event(run, Event::Placed(self.placement.clone()));
         self.flush();
     }
 

@@ -12,9 +12,9 @@ extern "C" fn rankbook_rank_main() {
     }
 }
 
-/// Ends the process without the exit handlers of libraries that the cell's thread may be inside.
+/// Ends the rank and the processes that its cells started. Exit handlers could trip over the cell's thread.
 pub(crate) fn exit_at_once() -> ! {
-    let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
+    let _ = rustix::process::kill_current_process_group(rustix::process::Signal::KILL);
     std::process::abort()
 }
 

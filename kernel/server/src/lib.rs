@@ -1,13 +1,16 @@
 //! The Jupyter kernel.
 //!
-//! - [`jupyter`] speaks the protocol, and knows nothing of Rust or ranks.
-//! - [`session`] runs one cell after another. It uses [`source`] to read a cell, [`compiler`] to build it once, and
-//!   [`ranks`] to run it everywhere and to record what the ranks report.
+//! - `jupyter` speaks the protocol, and knows nothing of Rust or ranks.
+//! - `session` runs one cell after another. It uses `source` to read a cell, `compiler` to build it once, and
+//!   `ranks` to run it everywhere and to record what the ranks report.
+//! - `launch` reaches ranks on other hosts.
 //!
 //! No tensor passes through this crate, and it links neither candle nor CUDA.
 
+pub mod checks;
 mod compiler;
 mod jupyter;
+mod launch;
 mod native;
 mod ranks;
 mod session;
@@ -18,9 +21,10 @@ mod source;
 use std::path::PathBuf;
 
 pub use compiler::{BuildFolder, BuildProgress, relay};
+pub use launch::agent;
 pub use native::become_rank;
 
-/// The most ranks that one host runs.
+/// The most ranks that a kernel runs.
 pub const MAX_RANKS: usize = 256;
 
 pub struct KernelOptions {

@@ -1,4 +1,4 @@
-//! The two things that the kernel's program cannot do in safe Rust.
+//! What the kernel's program cannot do in safe Rust.
 #![allow(unsafe_code)]
 
 use std::path::Path;
@@ -15,6 +15,11 @@ pub fn become_rank(runtime: &Path) -> anyhow::Result<()> {
     let entry = unsafe { library.get::<extern "C" fn()>(rankbook_wire::RANK_ENTRY.as_bytes()) }?;
     entry();
     bail!("the rank has stopped")
+}
+
+pub(crate) fn can_load(system_library: &str) -> bool {
+    // SAFETY: it is one of the system's own libraries, none of its functions is called, and it is never unloaded.
+    unsafe { libloading::Library::new(system_library) }.map(std::mem::forget).is_ok()
 }
 
 /// evcxr and rust-analyzer take their settings and find their tools through the environment.

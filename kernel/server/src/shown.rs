@@ -9,7 +9,7 @@ pub(crate) fn plain(text: impl Into<String>) -> Forms {
     Forms::from([("text/plain".to_owned(), text.into())])
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Stream {
     Stdout,
     Stderr,

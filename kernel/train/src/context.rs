@@ -51,6 +51,8 @@ pub struct Context {
     pub(crate) recorder: Arc<dyn Recorder>,
     pub(crate) position: Mutex<Position>,
     pub(crate) highest_run: AtomicU64,
+    /// Counts the calls on which the whole world disagreed.
+    pub(crate) disagreements: AtomicU64,
     pub(crate) newest_trainer_steps: Mutex<Option<u64>>,
     stop: AtomicBool,
     raised: Mutex<Option<Raised>>,
@@ -70,6 +72,7 @@ impl Context {
             recorder,
             position: Mutex::default(),
             highest_run: AtomicU64::new(0),
+            disagreements: AtomicU64::new(0),
             newest_trainer_steps: Mutex::default(),
             stop: AtomicBool::new(false),
             raised: Mutex::default(),
@@ -118,6 +121,11 @@ impl Context {
     /// Records a call that worked, or raises its error.
     #[track_caller]
     pub(crate) fn settle<T>(&self, outcome: rankbook_collective::Result<(T, Collective)>) -> crate::Result<T> {
+        if let Err(Error::Mismatch { calls }) = &outcome
+            && calls.iter().map(|(ranks, _)| ranks.len()).sum::<usize>() == self.world_size()
+        {
+            self.disagreements.fetch_add(1, SeqCst);
+        }
         match outcome {
             Ok((value, timing)) => {
                 let run = lock(&self.position).run;

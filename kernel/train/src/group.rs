@@ -25,16 +25,22 @@ pub struct Group {
     context: Arc<Context>,
     members: rankbook_collective::Group,
     purpose: &'static str,
+    lane: Lane,
 }
 
 impl Group {
     pub(crate) fn world_of(context: &Arc<Context>) -> Self {
-        Self { context: context.clone(), members: context.communicator.world().clone(), purpose: "" }
+        Self { context: context.clone(), members: context.communicator.world().clone(), purpose: "", lane: Lane::Model }
     }
 
     /// Names the calls in errors, since the user does not know that rankbook makes them.
     pub(crate) fn on_behalf_of(self, purpose: &'static str) -> Self {
         Self { purpose, ..self }
+    }
+
+    /// For calls that stand where another rank may be reducing a bucket, so that the two meet and are compared.
+    pub(crate) fn among_buckets(self) -> Self {
+        Self { lane: Lane::Buckets, ..self }
     }
 
     /// This rank's number in the group, from 0.
@@ -126,7 +132,7 @@ impl Group {
     #[track_caller]
     fn run(&self, call: &Call, whole: Tensor) -> Result<Tensor> {
         let mut buffer = InPlace(whole);
-        let timing = self.context.communicator.run(Lane::Model, &self.members, call, &mut buffer);
+        let timing = self.context.communicator.run(self.lane, &self.members, call, &mut buffer);
         self.context.settle(timing.map(|timing| (buffer.0, timing)))
     }
 }

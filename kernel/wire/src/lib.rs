@@ -13,13 +13,13 @@ pub use frame::{receive, receive_descriptor, send, send_descriptor};
 
 /// The `extern "C" fn()` of the runtime library that is a rank's whole life.
 ///
-/// Standard input is the link, a Unix socket. Its first byte carries the descriptor of the shared memory.
+/// Standard input is the link, a Unix socket.
 pub const RANK_ENTRY: &str = "rankbook_rank_main";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToRank {
     /// The first message. The rank answers `Done`.
-    Join { rank: usize, size: usize },
+    Join { rank: usize, size: usize, transport: Transport },
     /// Work for the rank's main thread, which answers `Done`.
     Do(Task),
     /// The answer to `Reached`: whether the cell worked on every rank, so that its variables are kept.
@@ -32,6 +32,14 @@ pub enum ToRank {
     Status,
     /// Answered with `Waiting`, even during a task.
     Probe { round: u64 },
+}
+
+/// How the ranks reach each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Transport {
+    /// The byte after `Join` carries the descriptor of the memory.
+    SharedMemory,
+    Mpi,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -18,6 +18,9 @@ pub mod series {
     pub const LR: &str = "lr";
     pub const GRAD_NORM: &str = "grad_norm";
     pub const STEP_MS: &str = "step_ms";
+    /// Begins the name of every gauge.
+    pub const GAUGES: &str = "sys/";
+    pub const MEMORY_MIB: &str = "sys/memory_mib";
     pub const BUILT_IN: [&str; 5] = [LOSS, LOSS_SCALE, LR, GRAD_NORM, STEP_MS];
 }
 
@@ -45,7 +48,7 @@ pub enum Scaling {
 /// One fact from one rank. Steps count from 1. Facts about the whole run come from rank 0 alone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
-    /// This rank's part in a step. It follows every other event of that step.
+    /// This rank's part in a step. It follows the step's other events, except gauges.
     Step(Step),
     /// What all ranks decided at a step.
     Decision(Decision),
@@ -66,6 +69,20 @@ pub enum Event {
     Missing {
         events: u64,
     },
+    /// Where this rank runs, from here on.
+    Placed(Placement),
+    /// A measure of the machine, taken about once a second, after this step.
+    Gauge {
+        step: u64,
+        name: String,
+        value: f32,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Placement {
+    pub host: String,
+    pub device: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

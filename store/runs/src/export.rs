@@ -9,7 +9,7 @@ use crate::{Run, Series, text};
 /// Every point, in order of step, with the columns `step,rank,series,value`. A whole run's series has no rank.
 pub fn csv(run: &Run, out: impl Write) -> io::Result<()> {
     let mut columns: Vec<(String, String, &Series)> = Vec::new();
-    let logged = run.logged.iter().map(|(name, by_rank)| (name.as_str(), by_rank));
+    let logged = run.logged.iter().chain(&run.gauges).map(|(name, by_rank)| (name.as_str(), by_rank));
     for (name, by_rank) in [(series::LOSS, &run.loss), (series::STEP_MS, &run.step_ms)].into_iter().chain(logged) {
         columns.extend(
             by_rank.iter().enumerate().map(|(rank, series)| (rank.to_string(), as_spreadsheet_text(name), series)),

@@ -2,11 +2,11 @@
 
 use std::fmt::Write;
 
-use rankbook_events::{RankSet, Scaling};
+use rankbook_events::{RankSet, Scaling, series};
 use serde_json::{Value, json};
 
 use crate::text::{self, count, inert, number};
-use crate::{Entry, Run, findings, quantile};
+use crate::{Entry, Extent, Run, findings, quantile};
 
 /// How many findings and overflows the text lists. The JSON has them all.
 const SHOWN: usize = 20;
@@ -51,8 +51,16 @@ pub fn json(run: &Run) -> Value {
         "overflows": run.overflows_in(1..=steps),
         "collectives": collectives.collect::<Value>(),
         "findings": findings::until(run, steps),
+        "placement": (0..run.ranks()).map(|rank| placement_json(run, rank)).collect::<Value>(),
         "missing_events": run.missing_events,
     })
+}
+
+fn placement_json(run: &Run, rank: usize) -> Value {
+    let (host, device) = run.placements[rank].as_ref().map(|placed| (&placed.host, &placed.device)).unzip();
+    let memory = run.gauges.get(series::MEMORY_MIB).map(|by_rank| by_rank[rank].extent(0..=u64::MAX));
+    let peak = memory.filter(Extent::has_finite).map(|extent| json_number(extent.max));
+    json!({ "rank": rank, "host": host, "device": device, "peak_memory_mib": peak })
 }
 
 pub fn text(run: &Run) -> String {
@@ -87,6 +95,8 @@ fn facts(run: &Run) -> Vec<Vec<String>> {
         ("steps", format!("{}, with {} updates", count(steps), count(run.updates_until(steps)))),
         ("loss", format!("{} at first, {} at last", loss(1), loss(steps))),
     ];
+    let hosts = run.placements.iter().enumerate().filter_map(|(rank, placed)| Some((rank, &placed.as_ref()?.host)));
+    facts.extend(RankSet::group(hosts).iter().map(|(ranks, host)| ("host", format!("{host}, with {ranks}"))));
     if let Some(scale) = run.scale_after(steps).filter(|_| header.setup.scaling != Scaling::Off) {
         facts.push((
             "last scale",

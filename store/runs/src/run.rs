@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use rankbook_events::{Event, Overflow, ScaleChange};
+use rankbook_events::{Event, Overflow, Placement, ScaleChange};
 
 use crate::{Header, Series, State, Timing, Update};
 
@@ -19,6 +19,10 @@ pub struct Run {
     pub step_ms: Vec<Series>,
     /// By name and then by rank.
     pub logged: BTreeMap<String, Vec<Series>>,
+    /// By name and then by rank. Only some steps have one.
+    pub gauges: BTreeMap<String, Vec<Series>>,
+    /// By rank.
+    pub placements: Vec<Option<Placement>>,
     pub loss_scale: Series,
     pub lr: Series,
     pub grad_norm: Series,
@@ -35,6 +39,8 @@ impl Run {
     pub fn new(header: Header) -> Self {
         let by_rank = vec![Series::default(); header.setup.ranks as usize];
         Self {
+            placements: vec![None; by_rank.len()],
+            gauges: BTreeMap::new(),
             header,
             state: State::Live,
             reason: None,
@@ -111,6 +117,10 @@ impl Run {
             Event::Logged { step, name, value } => {
                 self.logged.entry(name).or_insert_with(|| vec![Series::default(); ranks])[rank].push(step, value);
             }
+            Event::Gauge { step, name, value } => {
+                self.gauges.entry(name).or_insert_with(|| vec![Series::default(); ranks])[rank].push(step, value);
+            }
+            Event::Placed(placement) => self.placements[rank] = Some(placement),
             Event::Collective(call) => self.timing.add_call(&call),
             Event::Overflow(overflow) => self.overflows.push(overflow),
             Event::ScaleChange(change) => self.scale_changes.push(change),

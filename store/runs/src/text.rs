@@ -14,11 +14,12 @@ pub fn number(value: f32) -> String {
     }
 }
 
-/// The shortest text that reads back as the same f32.
+/// Text that reads back as the same f32: all digits of a whole number, and otherwise as few as will do.
 pub fn exact(value: f32) -> String {
     match value.abs() {
         size if size.is_nan() => "nan".to_owned(),
-        0.0 | 1e-5..1e16 | f32::INFINITY => value.to_string(),
+        0.0..1e16 if value.fract() == 0.0 => format!("{value:.0}"),
+        1e-5..1e16 | f32::INFINITY => value.to_string(),
         _ => format!("{value:e}"),
     }
 }
@@ -109,6 +110,7 @@ mod tests {
             ["0.113", "3.0e-3", "48.3", "21344", "0", "nan", "-inf"]
         );
         assert_eq!([65_536.0, 1.0, 0.5, 1000.0].map(power_of_two), ["2^16", "1", "2^-1", "1000"]);
+        assert_eq!([134_217_728.0, 0.1, 0.0, f32::INFINITY].map(exact), ["134217728", "0.1", "0", "inf"]);
         assert_eq!([0, 999, 612_345, 1_000_000].map(count), ["0", "999", "612,345", "1,000,000"]);
         assert_eq!([41.2, 999.7, 1900.0, 2.5e6].map(duration), ["41 µs", "1.0 ms", "1.9 ms", "2.5 s"]);
         assert_eq!([16, 1536, 25 << 20].map(bytes), ["16 B", "1.5 KiB", "25.0 MiB"]);

@@ -20,7 +20,11 @@ pub struct Sandbox(tempfile::TempDir);
 
 impl Sandbox {
     pub fn new() -> Self {
-        Self(tempfile::Builder::new().prefix("a sandbox ").tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap())
+        Self::named("a sandbox ")
+    }
+
+    pub fn named(prefix: &str) -> Self {
+        Self(tempfile::Builder::new().prefix(prefix).tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap())
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -60,6 +64,18 @@ impl Sandbox {
         let notebook = json!({ "nbformat": 4, "nbformat_minor": 4, "metadata": { "own": 1 }, "cells": cells });
         std::fs::write(self.path(name), notebook.to_string()).unwrap();
     }
+}
+
+/// Whether a test must be skipped because `probe` fails. It says so, and in CI that is a failure.
+pub fn skips_without(what: &str, probe: &mut Command) -> bool {
+    let is_missing = !probe.output().is_ok_and(|output| output.status.success());
+    if is_missing {
+        assert!(std::env::var_os("CI").is_none(), "CI needs {what}");
+        // Written past the test harness, which would hide it.
+        std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED: a test needs {what}\n").as_bytes())
+            .unwrap();
+    }
+    is_missing
 }
 
 pub fn parts(output: Output) -> (i32, String, String) {

@@ -11,11 +11,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use rankbook_events::{Lane, RankSet};
+use rankbook_events::Lane;
 use rustix::thread::futex;
 
-use super::region::{Contents, HEADER_BYTES, Region, Slot};
-use crate::{Call, Error, Group, Monitor, Result};
+use super::region::{Region, Slot};
+use crate::{Call, Group, Monitor, Result, header};
 
 /// About what it costs to sleep and be woken.
 const SPIN: Duration = Duration::from_micros(100);
@@ -77,7 +77,7 @@ pub(super) struct Exchange<'a> {
 
 impl<'a> Exchange<'a> {
     pub(super) fn post(&mut self, fill: impl FnOnce(&mut [u8])) -> Result<()> {
-        let header = if self.agreed { None } else { Some(self.header()?) };
+        let header = if self.agreed { None } else { Some(header::encode(self.call)?) };
         *self.round += 1;
         let slot = self.slot(self.group.rank());
         let free = || slot.readers.load(SeqCst) == 0;
@@ -112,7 +112,9 @@ impl<'a> Exchange<'a> {
             // rank counts out below, after the last use of the reference.
             posts.push(unsafe { &*slot.contents.get() });
         }
-        let outcome = self.compare_headers(&posts);
+        let headers = posts.iter().map(|post| &post.header[..]);
+        let outcome =
+            if std::mem::replace(&mut self.agreed, true) { Ok(()) } else { header::compare(self.group, headers) };
         if outcome.is_ok() {
             read(&posts.iter().map(|post| &post.data[part.clone()]).collect::<Vec<_>>());
         }
@@ -130,29 +132,6 @@ impl<'a> Exchange<'a> {
 
     fn stamp(&self) -> u64 {
         u64::from(self.group.number) << 40 | *self.round
-    }
-
-    fn header(&self) -> Result<[u8; HEADER_BYTES]> {
-        let mut header = [0; HEADER_BYTES];
-        match postcard::to_slice(self.call, &mut header) {
-            Ok(_) => Ok(header),
-            Err(_) => Err(Error::BadArgument {
-                op: self.call.op.kind(),
-                rule: format!("a tensor of {} dimensions is too many; reshape it", self.call.shape.len()),
-            }),
-        }
-    }
-
-    fn compare_headers(&mut self, posts: &[&Contents]) -> Result<()> {
-        if self.agreed || posts.iter().all(|post| post.header == posts[0].header) {
-            self.agreed = true;
-            return Ok(());
-        }
-        let calls = self.group.members().iter().zip(posts).map(|(&rank, post)| {
-            let call = postcard::from_bytes(&post.header);
-            call.map(|call| (rank, call)).map_err(|_| Error::Backend(format!("rank {rank} posted a damaged header")))
-        });
-        Err(Error::Mismatch { calls: RankSet::group(calls.collect::<Result<Vec<_>>>()?) })
     }
 
     /// Spins briefly and then sleeps, until `ready` or until `check` says that there is no point in waiting.

@@ -9,9 +9,11 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use memmap2::{MmapOptions, MmapRaw};
 use rankbook_events::Lane;
 
+use crate::header::Header;
+
 /// Small enough that a slot is still in the second-level cache when a peer reads it.
 pub(super) const SLOT_BYTES: usize = 256 << 10;
-pub(super) const HEADER_BYTES: usize = 448;
+
 const SLOTS_PER_RANK: usize = 4;
 
 /// All zeros is an empty slot.
@@ -29,7 +31,7 @@ pub(super) struct Slot {
 
 #[repr(C, align(64))]
 pub(super) struct Contents {
-    pub(super) header: [u8; HEADER_BYTES],
+    pub(super) header: Header,
     pub(super) data: [u8; SLOT_BYTES],
 }
 

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail};
 
 use super::toolchain::{Toolchain, path_with_cargo};
 
-const RUNTIME_FILES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/runtime_files.rs"));
+pub(crate) const RUNTIME_FILES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/runtime_files.rs"));
 
 /// evcxr builds with the dev profile. A user's own cargo settings give way to these, which are nearer.
 const CARGO_CONFIG: &str = r#"[profile.dev]
@@ -65,18 +65,29 @@ pub struct BuildFolder {
 #[derive(Clone)]
 pub(crate) struct Runtime {
     pub(crate) library: PathBuf,
-    pub(crate) library_dirs: Vec<PathBuf>,
+    pub(crate) standard_library_dir: PathBuf,
+}
+
+impl Runtime {
+    /// All that a host needs beside the system's own libraries.
+    pub(crate) fn files(&self) -> impl Iterator<Item = PathBuf> {
+        let beside = fs::read_dir(&self.standard_library_dir).into_iter().flatten().flatten();
+        let is_standard = |name: &str| name.starts_with("libstd-") && name.ends_with(".so");
+        beside
+            .filter(move |file| file.file_name().to_str().is_some_and(is_standard))
+            .map(|file| file.path())
+            .chain([self.library.clone()])
+    }
 }
 
 impl BuildFolder {
     /// The first time this takes minutes. `report` returns false to give up.
     pub fn prepare(report: &mut dyn FnMut(BuildProgress) -> bool) -> Result<Self> {
-        let toolchain = Toolchain::find(&mut |activity| _ = report(BuildProgress::Activity(activity.to_owned())))?;
-        let cache = std::env::var_os("RANKBOOK_CACHE").filter(|path| !path.is_empty()).map(PathBuf::from);
-        let cache = cache.or_else(|| Some(dirs::cache_dir()?.join("rankbook")));
-        let pool = cache.context("there is no home folder to build in\nhelp: set RANKBOOK_CACHE")?.join(&toolchain.key);
+        let toolchain =
+            Toolchain::find(Some(&mut |activity| _ = report(BuildProgress::Activity(activity.to_owned()))))?;
+        let pool = cache_dir()?.join(&toolchain.key);
         let unusable = || {
-            format!("cannot build in {}\nhelp: set RANKBOOK_CACHE to a folder with 2 GB free\ncause", pool.display())
+            format!("cannot build in {}\nhelp: set RANKBOOK_CACHE to a folder with 1 GiB free\ncause", pool.display())
         };
         let pool = fs::create_dir_all(&pool).and_then(|()| pool.canonicalize()).with_context(unusable)?;
 
@@ -109,10 +120,9 @@ impl BuildFolder {
     }
 
     pub(super) fn runtime(&self) -> Runtime {
-        let deps = self.output_dir().join("deps");
         Runtime {
-            library: deps.join("librankbook_runtime.so"),
-            library_dirs: vec![deps, self.toolchain.library_dir.clone()],
+            library: self.output_dir().join("deps/librankbook_runtime.so"),
+            standard_library_dir: self.toolchain.library_dir.clone(),
         }
     }
 
@@ -215,7 +225,7 @@ impl BuildFolder {
         if !cargo.wait()?.success() {
             bail!(
                 "cargo could not build the rank runtime in {}\n{}\n\
-                 help: the first build needs the crates registry and 2 GB of disk; it goes on from here when you try again",
+                 help: the first build needs the crates registry and 1 GiB of disk; it goes on from here when you try again",
                 self.path.display(),
                 log[log.len().saturating_sub(30)..].join("\n")
             );
@@ -225,6 +235,13 @@ impl BuildFolder {
         }
         Ok(fs::write(self.path.join(WARM_MARK), "")?)
     }
+}
+
+pub(crate) fn cache_dir() -> Result<PathBuf> {
+    let chosen = std::env::var_os("RANKBOOK_CACHE").filter(|path| !path.is_empty()).map(PathBuf::from);
+    chosen
+        .or_else(|| Some(dirs::cache_dir()?.join("rankbook")))
+        .context("there is no home folder to build in\nhelp: set RANKBOOK_CACHE")
 }
 
 /// The first folder of the pool that no kernel holds.

@@ -13,11 +13,11 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
-pub(crate) use folder::Runtime;
 pub use folder::{BuildFolder, BuildProgress};
+pub(crate) use folder::{RUNTIME_FILES, Runtime, cache_dir};
 pub use relay::relay;
 pub(crate) use relay::{CHANGED_TYPE, Compiled, PANICKED, Ran};
-pub(crate) use toolchain::path_with_cargo;
+pub(crate) use toolchain::{Toolchain, find_program, output_of, path_with_cargo};
 
 use crate::shown::{CellError, ProgressLine, Shown, Sink, plain};
 use crate::signals::Signals;
@@ -37,7 +37,7 @@ pub(crate) enum Request {
 
 enum Event {
     Building(BuildProgress),
-    Ready { runtime: Runtime, cell_source: PathBuf },
+    Ready { runtime: Runtime, cell_dir: PathBuf },
     Compiled(Compiled),
     Finished { result: Evaluated, variables: BTreeMap<String, String> },
     Stopped(anyhow::Error),
@@ -52,7 +52,7 @@ pub(crate) struct Starting {
 pub(crate) struct Compiler {
     link: Starting,
     pub(crate) runtime: Runtime,
-    cell_source: PathBuf,
+    cell_dir: PathBuf,
     /// Names and types.
     pub(crate) variables: BTreeMap<String, String>,
 }
@@ -102,8 +102,8 @@ impl Starting {
                 Ok(Event::Building(progress @ BuildProgress::Crates { done, total })) => {
                     show(bar.update(progress.to_string(), done == total))
                 }
-                Ok(Event::Ready { runtime, cell_source }) => {
-                    return Ok(Compiler { link: self, runtime, cell_source, variables: BTreeMap::new() });
+                Ok(Event::Ready { runtime, cell_dir }) => {
+                    return Ok(Compiler { link: self, runtime, cell_dir, variables: BTreeMap::new() });
                 }
                 Ok(Event::Stopped(error)) => return Err((None, error.into())),
                 Err(RecvTimeoutError::Disconnected) => {
@@ -125,7 +125,12 @@ impl Compiler {
         loop {
             match self.link.events.recv().map_err(|_| stopped(String::new()))? {
                 Event::Compiled(cell) => {
-                    let ran = run(&cell, std::fs::read_to_string(&self.cell_source).unwrap_or_default());
+                    let ran = run(&cell, std::fs::read_to_string(self.cell_dir.join("src/lib.rs")).unwrap_or_default());
+                    // evcxr keeps its old state only if a compilation fails, so the one that it now repeats is made
+                    // to. It writes the manifest afresh for the next cell.
+                    if matches!(ran, Ran::NotAtAll) {
+                        let _ = std::fs::write(self.cell_dir.join("Cargo.toml"), "not a manifest");
+                    }
                     cell.answer(ran);
                 }
                 Event::Finished { result, variables } => {

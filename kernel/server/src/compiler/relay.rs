@@ -39,12 +39,15 @@ pub(crate) enum Ran {
     Badly,
     /// The cell did not start, because these variables no longer have their types. evcxr forgets them and tries again.
     WithChangedTypes(Vec<String>),
+    /// No rank was given it, so evcxr must go on as if it had never seen it.
+    NotAtAll,
 }
 
 impl Compiled {
     pub(super) fn answer(self, ran: Ran) {
         let lines = match ran {
             Ran::Well => String::new(),
+            Ran::NotAtAll => format!("{CHANGED_TYPE}\n"),
             Ran::Badly => format!("{PANICKED}\n"),
             Ran::WithChangedTypes(names) => names.iter().map(|name| format!("{CHANGED_TYPE}{name}\n")).collect(),
         };

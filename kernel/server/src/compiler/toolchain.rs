@@ -6,9 +6,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
 
-pub(super) struct Toolchain {
+pub(crate) struct Toolchain {
     pub(super) cargo: PathBuf,
-    pub(super) rustc: PathBuf,
+    pub(crate) rustc: PathBuf,
     pub(super) host: String,
     /// Differs between any two compilers, whose libraries never mix.
     pub(super) key: String,
@@ -24,18 +24,21 @@ pub(crate) fn path_with_cargo() -> OsString {
     std::env::join_paths(std::env::split_paths(&path).chain(fallback)).unwrap_or(path)
 }
 
+pub(crate) fn find_program(program: &str) -> Option<PathBuf> {
+    find_in(&path_with_cargo(), program)
+}
+
 fn find_in(path: &OsStr, program: &str) -> Option<PathBuf> {
     std::env::split_paths(path).map(|folder| folder.join(program)).find(|candidate| candidate.is_file())
 }
 
 impl Toolchain {
-    /// Looks where evcxr will look. `announce` is told before anything is installed.
-    pub(super) fn find(announce: &mut dyn FnMut(&str)) -> Result<Self> {
-        let path = path_with_cargo();
-        let rustup = find_in(&path, "rustup");
+    /// Looks where evcxr will look. With `announce`, a missing rust-src is installed after it has been told.
+    pub(crate) fn find(announce: Option<&mut dyn FnMut(&str)>) -> Result<Self> {
+        let rustup = find_program("rustup");
         let tool = |name: &str| {
             let chosen = rustup.as_ref().and_then(|rustup| output_of(rustup, &["which", name]).ok());
-            chosen.map(PathBuf::from).or_else(|| find_in(&path, name)).with_context(|| {
+            chosen.map(PathBuf::from).or_else(|| find_program(name)).with_context(|| {
                 format!(
                     "{name} is not on the PATH, and rankbook needs it to compile cells\n\
                      help: install Rust from https://rustup.rs, or start Jupyter from a shell in which `{name}` works"
@@ -53,7 +56,7 @@ impl Toolchain {
         };
         let (host, release) = (field("host: ")?, field("release: ")?);
         check_release(release)?;
-        if find_in(&path, "cc").is_none() {
+        if find_program("cc").is_none() {
             bail!(
                 "there is no `cc` on the PATH, and rustc needs it to link cells\n\
                  help: install a C compiler, as with `apt install build-essential` or `dnf install gcc`"
@@ -78,11 +81,11 @@ fn check_release(release: &str) -> Result<()> {
 }
 
 /// The types of a cell's variables are inferred from the standard library's source.
-fn ensure_sources(sysroot: &Path, rustup: Option<&Path>, announce: &mut dyn FnMut(&str)) -> Result<()> {
+fn ensure_sources(sysroot: &Path, rustup: Option<&Path>, announce: Option<&mut dyn FnMut(&str)>) -> Result<()> {
     let library = std::env::var_os("RUST_SRC_PATH").map(PathBuf::from).filter(|path| path.join("core").is_dir());
     let library = library.unwrap_or_else(|| sysroot.join("lib/rustlib/src/rust/library"));
     let mut attempt = String::new();
-    if let Some(rustup) = rustup.filter(|_| !library.join("core").is_dir()) {
+    if let Some((rustup, announce)) = rustup.zip(announce).filter(|_| !library.join("core").is_dir()) {
         announce("adding Rust's rust-src component with rustup");
         attempt = output_of(rustup, &["component", "add", "rust-src"])
             .err()
@@ -98,7 +101,7 @@ fn ensure_sources(sysroot: &Path, rustup: Option<&Path>, announce: &mut dyn FnMu
     Ok(())
 }
 
-fn output_of(program: &Path, arguments: &[&str]) -> Result<String> {
+pub(crate) fn output_of(program: &Path, arguments: &[&str]) -> Result<String> {
     let command = format!("{} {}", program.display(), arguments.join(" "));
     let output = Command::new(program)
         .args(arguments)

@@ -14,7 +14,7 @@ pub(super) fn work(private_dir: &Path, events: &Sender<Event>, requests: Receive
     let folder = BuildFolder::prepare(&mut |progress| events.send(Event::Building(progress)).is_ok())?;
     let mut evcxr = start_evcxr(&folder, private_dir, events.clone())?;
     load_prelude(&mut evcxr, &folder)?;
-    let _ = events.send(Event::Ready { runtime: folder.runtime(), cell_source: folder.cell_dir().join("src/lib.rs") });
+    let _ = events.send(Event::Ready { runtime: folder.runtime(), cell_dir: folder.cell_dir() });
 
     for request in requests {
         let result = match request {

@@ -3,6 +3,7 @@
 mod merge;
 mod output;
 mod process;
+mod rank;
 mod recorder;
 mod task;
 mod waits;
@@ -11,51 +12,88 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use rankbook_events::RankSet;
 use rankbook_runs::Store;
 use rankbook_wire::{Departure, FromRank, Status, Task, ToRank};
 
-use process::{Heard, Rank};
+pub(crate) use process::{Heard, Loss, Placement, Process, ending_if_exited};
+use rank::{Handle, Rank};
 use recorder::Recorder;
 pub(crate) use task::Outcome;
+use task::Phase;
 
 use crate::compiler::Runtime;
+use crate::launch::Launcher;
 use crate::shown::Sink;
 use crate::signals::Signals;
 
 /// How long a rank that is not in a task has to answer.
 const PATIENCE: Duration = Duration::from_secs(3);
 
+/// How many ranks, and who starts them.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Layout {
+    pub(crate) size: usize,
+    /// With none, they are the kernel's own children, on shared memory.
+    pub(crate) launcher: Option<String>,
+}
+
+/// The fields are dropped in order: the ranks, then their launcher, and the recorder once every event is in.
 pub(crate) struct Ranks {
     ranks: Vec<Rank>,
     inbox: Receiver<(usize, Heard)>,
-    pub(crate) has_trainer: bool,
-    /// Last, so that it is dropped once every rank's events are in.
+    launcher: Option<Launcher>,
     recorder: Recorder,
+    pub(crate) layout: Layout,
+    /// The hosts that a launcher chose, and their ranks.
+    pub(crate) hosts: Vec<(RankSet, String)>,
+    pub(crate) has_trainer: bool,
 }
 
 impl Ranks {
     pub(crate) fn start(
-        size: usize,
+        layout: Layout,
         runtime: &Runtime,
         store: &Store,
         signals: &Signals,
         show: Sink<'_>,
     ) -> Result<Self> {
-        // It has no name, so it is gone when the ranks are, and the size of /dev/shm does not matter.
-        let memory = rustix::fs::memfd_create("rankbook", rustix::fs::MemfdFlags::CLOEXEC)
-            .context("cannot make shared memory")?;
         // Bounded, so that a flood of output slows the ranks down and does not fill the kernel's memory.
-        let (outbox, inbox) = sync_channel(256);
+        let ((outbox, inbox), size) = (sync_channel(256), layout.size);
+        let recorder = Recorder::start(store.clone(), size);
         let mut ranks =
-            Self { ranks: Vec::new(), inbox, has_trainer: false, recorder: Recorder::start(store.clone(), size) };
-        for rank in 0..size {
-            let started = Rank::start(rank, size, runtime, &memory, outbox.clone(), ranks.recorder.inlet());
-            ranks.ranks.push(started.with_context(|| format!("cannot start rank {rank}"))?);
+            Self { ranks: Vec::new(), inbox, launcher: None, recorder, layout, hosts: Vec::new(), has_trainer: false };
+
+        if let Some(command) = &ranks.layout.launcher {
+            let (launcher, remotes) = Launcher::launch(command, size, signals, show)?;
+            ranks.launcher = Some(launcher);
+            ranks.hosts = RankSet::group(remotes.iter().map(|remote| remote.host().to_owned()).enumerate());
+            for (rank, remote) in remotes.into_iter().enumerate() {
+                let neighbours =
+                    ranks.hosts.iter().find(|(_, host)| host == remote.host()).map_or(1, |(ranks, _)| ranks.len());
+                let start = |hear| Ok(Handle::Remote(remote.start(runtime, neighbours, hear)));
+                ranks.ranks.push(Rank::start(rank, outbox.clone(), ranks.recorder.inlet(), start)?);
+            }
+        } else {
+            // It has no name, so it is gone when the ranks are, and the size of /dev/shm does not matter.
+            let memory = rustix::fs::memfd_create("rankbook", rustix::fs::MemfdFlags::CLOEXEC)
+                .context("cannot make shared memory")?;
+            let threads = std::thread::available_parallelism().map_or(1, |cores| (cores.get() / size).max(1));
+            for rank in 0..size {
+                let placement = Placement { rank, size, threads, memory: Some(&memory) };
+                let start = |hear| Process::start(runtime, placement, hear).map(Handle::Local);
+                ranks.ranks.push(Rank::start(rank, outbox.clone(), ranks.recorder.inlet(), start)?);
+            }
         }
-        if let Some((rank, loss)) = task::supervise(&mut ranks, signals, show).lost.into_iter().next() {
-            bail!("rank {rank} {} as it started\n{}", loss.how, loss.last_output);
+        if let Some((rank, loss)) = task::supervise(&mut ranks, Phase::Joining, signals, show).lost.into_iter().next() {
+            bail!("rank {rank} {} as it started\n{}{}", loss.how, loss.last_output.trim_end(), ranks.launcher_output());
         }
         Ok(ranks)
+    }
+
+    /// Lines to add to an error about a lost rank.
+    pub(crate) fn launcher_output(&self) -> String {
+        self.launcher.as_ref().map(Launcher::last_output).unwrap_or_default()
     }
 
     pub(crate) fn size(&self) -> usize {
@@ -70,10 +108,10 @@ impl Ranks {
     /// Runs a task on every living rank.
     pub(crate) fn run(&mut self, task: Task, signals: &Signals, show: Sink<'_>) -> Outcome {
         self.tell_all(&ToRank::Do(task));
-        let mut outcome = task::supervise(self, signals, show);
+        let mut outcome = task::supervise(self, Phase::Working, signals, show);
         if outcome.needs_regroup {
             self.tell_all(&ToRank::Do(Task::Regroup));
-            outcome.lost.extend(task::supervise(self, signals, show).lost);
+            outcome.lost.extend(task::supervise(self, Phase::Working, signals, show).lost);
         }
         outcome
     }
@@ -97,7 +135,7 @@ impl Ranks {
         statuses.into_iter().zip(&self.ranks).map(|(status, rank)| status.ok_or_else(|| absence(rank))).collect()
     }
 
-    fn note_loss(&mut self, rank: usize, loss: process::Loss) {
+    fn note_loss(&mut self, rank: usize, loss: Loss) {
         self.ranks[rank].loss = Some(loss);
         self.tell_all(&ToRank::Departed(vec![(rank, Departure::Lost)]));
     }

@@ -7,14 +7,13 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::SyncSender;
 
 use anyhow::{Context, Result};
-use rankbook_wire::{self as wire, FromRank, ToRank};
+use rankbook_wire::{self as wire, FromRank, ToRank, Transport};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitIdStatus, kill_process_group, waitid};
+use serde::{Deserialize, Serialize};
 
-use super::recorder::Inlet;
 use crate::compiler::Runtime;
 use crate::shown::Stream;
 
@@ -22,72 +21,74 @@ const LAST_OUTPUT_BYTES: usize = 1000;
 /// More than a pipe holds, yet bounded, so that a flood cannot keep the link from being read.
 const DRAIN_BYTES: u64 = 128 << 10;
 
-pub(super) enum Heard {
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Heard {
     Message(FromRank),
     Output(Stream, Vec<u8>),
     Exit(Loss),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Loss {
     /// As in "was killed by SIGKILL".
     pub(crate) how: String,
     pub(crate) last_output: String,
 }
 
-pub(super) struct Rank {
+/// What a rank is told as it starts.
+pub(crate) struct Placement<'a> {
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
+    pub(crate) threads: usize,
+    /// With none, the ranks use MPI.
+    pub(crate) memory: Option<&'a OwnedFd>,
+}
+
+pub(crate) struct Process {
     /// Reaped only on drop, so that its number cannot pass to another process meanwhile.
     child: Child,
     link: UnixStream,
-    pub(super) loss: Option<Loss>,
 }
 
-impl Rank {
-    pub(super) fn start(
-        rank: usize,
-        size: usize,
+impl Process {
+    /// The last thing that `hear` is given is the exit.
+    pub(crate) fn start(
         runtime: &Runtime,
-        memory: &OwnedFd,
-        outbox: SyncSender<(usize, Heard)>,
-        recorder: Inlet,
+        placement: Placement<'_>,
+        hear: impl FnMut(Heard) + Send + 'static,
     ) -> Result<Self> {
-        let (link, theirs) = UnixStream::pair()?;
-        wire::send_descriptor(&link, memory)?;
-        wire::send(&link, &ToRank::Join { rank, size })?;
-        let child = command(runtime, size)?
+        let (Placement { rank, size, threads, memory }, (link, theirs)) = (placement, UnixStream::pair()?);
+        let transport = if memory.is_some() { Transport::SharedMemory } else { Transport::Mpi };
+        wire::send(&link, &ToRank::Join { rank, size, transport })?;
+        memory.map(|memory| wire::send_descriptor(&link, memory)).transpose()?;
+        let child = command(runtime, threads)?
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()?;
-        let mut process = Self { child, link, loss: None };
+        let mut process = Self { child, link };
 
         let stdout = pipe(process.child.stdout.take().context("no standard output")?.into())?;
         let stderr = pipe(process.child.stderr.take().context("no standard error")?.into())?;
         let pipes = vec![(Stream::Stdout, stdout), (Stream::Stderr, stderr)];
         let listener = Listener {
-            rank,
             pid: process.pid(),
             link: process.link.try_clone()?,
             pipes,
             last_output: VecDeque::new(),
-            outbox,
-            recorder,
+            hear: Box::new(hear),
         };
         std::thread::Builder::new().name(format!("rank {rank}")).spawn(|| listener.listen())?;
         Ok(process)
     }
 
     /// A rank that cannot be told has died, and its listener says so.
-    pub(super) fn tell(&self, message: &ToRank) {
+    pub(crate) fn tell(&self, message: &ToRank) {
         let _ = wire::send(&self.link, message);
     }
 
-    pub(super) fn has_exited(&self) -> bool {
-        exit_status(self.pid(), WaitIdOptions::NOHANG).is_some()
-    }
-
     /// With any process that its cells have started.
-    pub(super) fn kill(&self) {
+    pub(crate) fn kill(&self) {
         let _ = kill_process_group(self.pid(), Signal::KILL);
     }
 
@@ -96,22 +97,22 @@ impl Rank {
     }
 }
 
-impl Drop for Rank {
+impl Drop for Process {
     fn drop(&mut self) {
         self.kill();
         let _ = self.child.wait();
     }
 }
 
-fn command(runtime: &Runtime, size: usize) -> Result<Command> {
+fn command(runtime: &Runtime, threads: usize) -> Result<Command> {
     let mut command = Command::new(crate::own_program());
     // In a group of its own, so that a client's SIGINT to the kernel's group spares the model.
     command.arg0("rankbook").args(["internal", "rank"]).arg(&runtime.library).process_group(0);
     let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     let inherited = std::env::split_paths(&inherited).filter(|path| !path.as_os_str().is_empty());
-    command.env("LD_LIBRARY_PATH", std::env::join_paths(runtime.library_dirs.iter().cloned().chain(inherited))?);
+    let own = runtime.library.parent().into_iter().chain([&*runtime.standard_library_dir]).map(Into::into);
+    command.env("LD_LIBRARY_PATH", std::env::join_paths(own.chain(inherited))?);
 
-    let threads = std::thread::available_parallelism().map_or(1, |cores| (cores.get() / size).max(1));
     // With RUST_BACKTRACE set, candle would put a backtrace into the text of every error.
     for (name, default) in [("RAYON_NUM_THREADS", threads.to_string()), ("RUST_LIB_BACKTRACE", "0".to_owned())] {
         command.env(name, std::env::var_os(name).unwrap_or(default.into()));
@@ -128,14 +129,17 @@ fn exit_status(pid: Pid, options: WaitIdOptions) -> Option<WaitIdStatus> {
     waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT | options).ok().flatten()
 }
 
+/// How a child ended, if it has. It is not reaped.
+pub(crate) fn ending_if_exited(child: &Child) -> Option<String> {
+    exit_status(Pid::from_child(child), WaitIdOptions::NOHANG).map(|status| describe(Some(status)))
+}
+
 struct Listener {
-    rank: usize,
     pid: Pid,
     link: UnixStream,
     pipes: Vec<(Stream, File)>,
     last_output: VecDeque<u8>,
-    outbox: SyncSender<(usize, Heard)>,
-    recorder: Inlet,
+    hear: Box<dyn FnMut(Heard) + Send>,
 }
 
 impl Listener {
@@ -148,8 +152,8 @@ impl Listener {
             self.drain_pipes();
             match has_message.then(|| wire::receive(&self.link)) {
                 None => {}
-                Some(Ok(FromRank::Record(record))) => self.recorder.record(self.rank, record),
-                Some(Ok(message)) => self.pass_on(Heard::Message(message)),
+
+                Some(Ok(message)) => (self.hear)(Heard::Message(message)),
                 Some(Err(_)) => break,
             }
         }
@@ -157,9 +161,9 @@ impl Listener {
         let _ = self.link.shutdown(std::net::Shutdown::Both);
         let how = describe(exit_status(self.pid, WaitIdOptions::empty()));
         self.drain_pipes();
-        self.recorder.note_exit(self.rank, &how);
+
         let last_output = String::from_utf8_lossy(self.last_output.make_contiguous()).into_owned();
-        self.pass_on(Heard::Exit(Loss { how, last_output }));
+        (self.hear)(Heard::Exit(Loss { how, last_output }));
     }
 
     fn drain_pipes(&mut self) {
@@ -176,12 +180,8 @@ impl Listener {
         for (stream, bytes) in read.into_iter().filter(|(_, bytes)| !bytes.is_empty()) {
             self.last_output.extend(&bytes);
             self.last_output.drain(..self.last_output.len().saturating_sub(LAST_OUTPUT_BYTES));
-            self.pass_on(Heard::Output(stream, bytes));
+            (self.hear)(Heard::Output(stream, bytes));
         }
-    }
-
-    fn pass_on(&self, heard: Heard) {
-        let _ = self.outbox.send((self.rank, heard));
     }
 }
 

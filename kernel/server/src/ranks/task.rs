@@ -65,7 +65,14 @@ struct Supervision<'a> {
     bar: Option<(u64, ProgressLine)>,
 }
 
-pub(super) fn supervise(ranks: &mut Ranks, signals: &Signals, show: Sink<'_>) -> Outcome {
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Phase {
+    /// The ranks hold nothing yet and hear nothing, so one loss or one interrupt ends them all.
+    Joining,
+    Working,
+}
+
+pub(super) fn supervise(ranks: &mut Ranks, phase: Phase, signals: &Signals, show: Sink<'_>) -> Outcome {
     let alive: Vec<usize> = (0..ranks.size()).filter(|&rank| ranks.ranks[rank].loss.is_none()).collect();
     let mut task = Supervision {
         stages: (0..ranks.size())
@@ -87,6 +94,9 @@ pub(super) fn supervise(ranks: &mut Ranks, signals: &Signals, show: Sink<'_>) ->
         if let Ok((rank, heard)) = task.ranks.inbox.recv_timeout(next_tick.saturating_duration_since(Instant::now())) {
             task.hear(rank, heard);
             task.send_verdict();
+        }
+        if phase == Phase::Joining && (signals.wants_stop() || !task.outcome.lost.is_empty()) {
+            task.ranks.ranks.iter().for_each(|rank| rank.kill());
         }
         if Instant::now() >= next_tick {
             task.tick(signals);
@@ -167,7 +177,11 @@ impl Supervision<'_> {
         if let Some(notice) = self.waits.long_wait() {
             (self.show)(Shown::Text(Stream::Stderr, notice));
         }
-        self.tell(Stage::Working, &ToRank::Probe { round });
+        for rank in (0..self.stages.len()).filter(|&rank| self.stages[rank] == Stage::Working) {
+            if self.waits.may_ask(rank) {
+                self.ranks.ranks[rank].tell(&ToRank::Probe { round });
+            }
+        }
     }
 
     fn stop(&mut self, signals: &Signals) {
@@ -175,18 +189,22 @@ impl Supervision<'_> {
             self.tell(Stage::Working, &ToRank::Interrupt);
         }
         let overdue = self.interrupted_at.get_or_insert_with(Instant::now).elapsed() > GRACE;
-        let stuck = (0..self.stages.len()).filter(|&rank| self.stages[rank] == Stage::Working);
-        // Only once the user has been told the price, so that a double click cannot cost the model.
-        if overdue && signals.is_shutting_down() || self.stuck_named && signals.interrupts() > 1 {
+        let working = (0..self.stages.len()).filter(|&rank| self.stages[rank] == Stage::Working);
+        // A rank that only waits for another is released when that one is killed, and keeps its model.
+        let stuck = working.clone().filter(|&rank| !self.waits.is_waiting(rank));
+        if overdue && signals.is_shutting_down() {
             self.outcome.killed_on_request = true;
+            working.for_each(|rank| self.ranks.ranks[rank].kill());
+        } else if self.stuck_named && signals.interrupts() > 1 {
+            // Only once the user has been told the price, so that a double click cannot cost the model.
             stuck.for_each(|rank| self.ranks.ranks[rank].kill());
-        } else if overdue && !self.stuck_named {
+            (self.outcome.killed_on_request, self.stuck_named, self.interrupted_at) =
+                (true, false, Some(Instant::now()));
+        } else if overdue && !self.stuck_named && stuck.clone().next().is_some() {
             self.stuck_named = true;
             signals.count_as_one_interrupt();
             let ranks: rankbook_events::RankSet = stuck.collect();
-            let notice = format!(
-                "Still running on {ranks}. Interrupt again to kill what is running, which loses its variables.\n"
-            );
+            let notice = format!("Still running on {ranks}. Interrupt again to kill what is running there.\n");
             (self.show)(Shown::Text(Stream::Stderr, notice));
         }
     }
@@ -203,6 +221,7 @@ impl Supervision<'_> {
     fn show_progress(&mut self, progress: &Progress) {
         if self.bar.as_ref().is_none_or(|(from, _)| *from != progress.from) {
             self.bar = Some((progress.from, ProgressLine::default()));
+            self.output.show_ready(self.show);
             self.ranks.recorder.settle();
             self.ranks.recorder.notices().for_each(&mut *self.show);
         }

@@ -3,7 +3,7 @@
 //! Invariant: a rank that is only slow is never taken for deadlocked. A ring of waits counts only if all of its ranks
 //! were in them at one round, and each has since looked again and still found the next one absent.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt::Write;
 use std::time::{Duration, Instant};
 
@@ -21,11 +21,13 @@ pub(super) struct Waits {
     open: Option<(u64, Instant, Round)>,
     /// The last three rounds, newest first.
     closed: VecDeque<Round>,
+    unanswered: BTreeSet<usize>,
     long_wait_named: bool,
 }
 
 impl Waits {
     pub(super) fn hear(&mut self, rank: usize, round: u64, wait: Option<Wait>) {
+        self.unanswered.remove(&rank);
         if let Some((_, _, answers)) = self.open.as_mut().filter(|(number, ..)| *number == round) {
             answers.insert(rank, wait);
         }
@@ -46,6 +48,15 @@ impl Waits {
             self.closed.truncate(3);
         }
         Some(number)
+    }
+
+    /// A rank that is stopped reads nothing, and questions would fill its socket until the kernel blocked.
+    pub(super) fn may_ask(&mut self, rank: usize) -> bool {
+        self.unanswered.insert(rank)
+    }
+
+    pub(super) fn is_waiting(&self, rank: usize) -> bool {
+        self.closed.front().and_then(|round| round.get(&rank)).is_some_and(Option::is_some)
     }
 
     /// The ranks in a ring of waits.

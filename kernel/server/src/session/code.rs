@@ -52,13 +52,13 @@ impl State {
         show: Sink<'_>,
     ) -> Result<(), CellError> {
         let known_before: BTreeSet<String> = compiler.variables.keys().cloned().collect();
-        let mut outcome: Option<Outcome> = None;
+        let (mut outcome, mut withheld) = (None::<Outcome>, false);
         let evaluated = compiler.ask(Request::Evaluate(cell.code.clone()), |compiled, generated| {
-            self.history.add(number, cell, &compiled.library, generated);
             let Some(ranks) = self.ranks.as_mut().filter(|_| !self.signals.wants_stop()) else {
-                outcome = None;
-                return Ran::Badly;
+                withheld = true;
+                return Ran::NotAtAll;
             };
+            self.history.add(number, cell, &compiled.library, generated);
             let task = Task::Cell { library: compiled.library.clone(), function: compiled.function.clone() };
             match outcome.insert(ranks.run(task, &self.signals, show)) {
                 outcome if !outcome.changed_types.is_empty() => Ran::WithChangedTypes(outcome.changed_types.clone()),
@@ -67,6 +67,9 @@ impl State {
             }
         });
         match evaluated {
+            _ if withheld => {
+                return Err(CellError::interrupted("interrupted before the cell ran, so nothing has changed"));
+            }
             // evcxr loses the place of an error in a `use`, except when it only checks.
             Err(evcxr::Error::CompilationErrors(errors))
                 if errors.iter().all(|error| error.spanned_messages().iter().all(|label| label.span.is_none())) =>
@@ -84,7 +87,7 @@ impl State {
                 return Ok(());
             }
             Some(outcome) => failure::explain(&outcome, &self.history),
-            None => CellError::interrupted("interrupted before the cell ran"),
+            None => return Ok(()),
         };
         let mut lost = known_before;
         lost.extend(cell.bound.iter().cloned());

@@ -2,15 +2,16 @@
 
 use rankbook_wire::Task;
 
-use super::{State, failure, tables};
+use super::{State, failure, shell, tables};
 use crate::compiler::{Compiler, Evaluated, Request};
+use crate::ranks::Layout;
 use crate::shown::{CellError, Shown, Sink, Stream};
 use crate::source::{Command, HELP, History};
 
 impl State {
     pub(super) fn obey(&mut self, command: Command, compiler: &mut Compiler, show: Sink<'_>) -> Result<(), CellError> {
         let text = match command {
-            Command::Ranks(size) => self.choose_ranks(size, compiler, show)?,
+            Command::Ranks(layout) => self.choose_ranks(layout, compiler, show)?,
             Command::Status => tables::status(&self.ranks(compiler, show)?.status()),
             Command::Step(count) => return self.step(count, compiler, show),
             Command::Restart => self.restart(compiler, show)?,
@@ -22,6 +23,7 @@ impl State {
                 self.ranks = None;
                 restarted + "Functions, types and dependencies are forgotten.\n"
             }
+            Command::Shell(command) => return shell::run(&command, &self.signals, show),
             Command::Help => format!("{HELP}\n"),
             Command::Dependency(line) => self.add_dependency(line, compiler, show)?,
             Command::Evcxr(line) => as_command(compiler.ask_without_ranks(Request::Evaluate(line)))?,
@@ -32,15 +34,17 @@ impl State {
         Ok(())
     }
 
-    fn choose_ranks(&mut self, size: usize, compiler: &mut Compiler, show: Sink<'_>) -> Result<String, CellError> {
-        self.chosen_size = Some(size);
-        let actual = self.size()?;
-        if self.ranks.as_ref().is_some_and(|ranks| ranks.size() == actual && ranks.lost().next().is_none()) {
+    fn choose_ranks(&mut self, layout: Layout, compiler: &mut Compiler, show: Sink<'_>) -> Result<String, CellError> {
+        let (size, before) = (layout.size, self.chosen.replace(layout));
+        let actual = self.layout()?;
+        if self.ranks.as_ref().is_some_and(|ranks| ranks.layout == actual && ranks.lost().next().is_none()) {
             return Ok(String::new());
         }
-        let overridden =
-            if actual == size { String::new() } else { format!("--ranks {actual} overrides `:ranks {size}`.\n") };
-        Ok(overridden + &self.restart(compiler, show)?)
+        if actual.size != size {
+            show(Shown::Text(Stream::Stdout, format!("--ranks {} overrides `:ranks {size}`.\n", actual.size)));
+        }
+        // Settings that do not work must not be tried again by every later cell.
+        self.restart(compiler, show).inspect_err(|_| self.chosen = before)
     }
 
     fn restart(&mut self, compiler: &mut Compiler, show: Sink<'_>) -> Result<String, CellError> {
@@ -49,12 +53,14 @@ impl State {
         if self.ranks.take().is_some_and(|ranks| ranks.has_trainer) {
             dropped.push("Trainer::latest()".to_owned());
         }
-        let size = self.ranks(compiler, show)?.size();
         let dropped = if dropped.is_empty() { String::new() } else { format!(" Dropped: {}.", dropped.join(", ")) };
-        Ok(format!(
-            "Started {size} {} on the CPU, over shared memory.{dropped}\n",
-            if size == 1 { "rank" } else { "ranks" }
-        ))
+        let ranks = self
+            .ranks(compiler, show)
+            .map_err(|error| CellError { text: format!("{}\n{}", error.text, dropped.trim_start()), ..error })?;
+        let hosts: Vec<_> = ranks.hosts.iter().map(|(ranks, host)| format!("{ranks} on {host}")).collect();
+        let over = if hosts.is_empty() { "shared memory".to_owned() } else { format!("MPI: {}", hosts.join("; ")) };
+        let count = if ranks.size() == 1 { "1 rank".to_owned() } else { format!("{} ranks", ranks.size()) };
+        Ok(format!("Started {count} on the CPU, over {over}.{dropped}\n"))
     }
 
     fn step(&mut self, count: u64, compiler: &Compiler, show: Sink<'_>) -> Result<(), CellError> {

@@ -61,8 +61,9 @@ pub(super) fn explain(outcome: &Outcome, history: &History) -> CellError {
 /// Lines to add to an error.
 pub(super) fn what_survives(lost_variables: &BTreeSet<String>, ranks: Option<&Ranks>) -> String {
     let lost_ranks: RankSet = ranks.iter().flat_map(|ranks| ranks.lost()).collect();
+    let launcher = ranks.filter(|_| !lost_ranks.is_empty()).map(Ranks::launcher_output).unwrap_or_default();
     if ranks.is_some_and(|ranks| lost_ranks.len() == ranks.size()) {
-        return "\nhelp: no rank is left; :restart starts new ones".to_owned();
+        return launcher + "\nhelp: no rank is left; :restart starts new ones";
     }
     let mut text = match lost_variables.iter().map(String::as_str).collect::<Vec<_>>().join(", ") {
         none if none.is_empty() => "\nThe variables of earlier cells are kept.".to_owned(),
@@ -73,8 +74,8 @@ pub(super) fn what_survives(lost_variables: &BTreeSet<String>, ranks: Option<&Ra
     }
     if !lost_ranks.is_empty() {
         text += &format!(
-            "\nhelp: cells now run without {lost_ranks}, so save what you need with params.save(path), and then :restart"
+            "\nhelp: cells now run without {lost_ranks}, so save with Trainer::latest()?.params().save(path)?, and then :restart"
         );
     }
-    text
+    launcher + &text
 }

@@ -3,6 +3,7 @@
 mod code;
 mod commands;
 mod failure;
+mod shell;
 mod tables;
 
 use std::collections::BTreeSet;
@@ -13,7 +14,7 @@ use rankbook_runs::Store;
 
 use crate::MAX_RANKS;
 use crate::compiler::{Compiler, Starting};
-use crate::ranks::Ranks;
+use crate::ranks::{Layout, Ranks};
 use crate::shown::{CellError, Sink};
 use crate::signals::Signals;
 use crate::source::{Cell, History, split_commands};
@@ -34,7 +35,7 @@ struct State {
     signals: Arc<Signals>,
     /// From `--ranks`, which overrides `:ranks`.
     forced_size: Option<usize>,
-    chosen_size: Option<usize>,
+    chosen: Option<Layout>,
     ranks: Option<Ranks>,
     history: History,
     dependencies: BTreeSet<String>,
@@ -47,7 +48,7 @@ impl Session {
             store,
             signals,
             forced_size,
-            chosen_size: None,
+            chosen: None,
             ranks: None,
             history: History::default(),
             dependencies: BTreeSet::new(),
@@ -65,6 +66,10 @@ impl Session {
         self.state.signals.begin_cell();
         let (commands, code) = split_commands(text).map_err(CellError::command)?;
         let cell = Arc::new(Cell::new(code));
+        if let Some(line) = cell.returns_at {
+            let help = "help: put the rest of the cell in an `else`, or stop it with an error and `?`";
+            return Err(CellError::new("CompileError", format!("line {line}: a cell cannot `return`\n{help}")));
+        }
         if commands.is_empty() && cell.is_empty {
             return Ok(());
         }
@@ -89,13 +94,17 @@ impl State {
     fn ranks(&mut self, compiler: &Compiler, show: Sink<'_>) -> Result<&mut Ranks, CellError> {
         let ranks = match self.ranks.take() {
             Some(ranks) => ranks,
-            None => Ranks::start(self.size()?, &compiler.runtime, &self.store, &self.signals, show)?,
+            None => Ranks::start(self.layout()?, &compiler.runtime, &self.store, &self.signals, show)?,
         };
         Ok(self.ranks.insert(ranks))
     }
 
+    fn layout(&self) -> Result<Layout, CellError> {
+        Ok(Layout { size: self.size()?, launcher: self.chosen.as_ref().and_then(|chosen| chosen.launcher.clone()) })
+    }
+
     fn size(&self) -> Result<usize, CellError> {
-        match (self.forced_size.or(self.chosen_size), std::env::var("RANKBOOK_RANKS").unwrap_or_default().trim()) {
+        match (self.forced_size.or(self.chosen.as_ref().map(|chosen| chosen.size)), std::env::var("RANKBOOK_RANKS").unwrap_or_default().trim()) {
             (Some(size), _) => Ok(size),
             (None, "") => Ok(DEFAULT_RANKS),
             (None, text) => text.parse().ok().filter(|size| (1..=MAX_RANKS).contains(size)).ok_or_else(|| {

@@ -1,10 +1,11 @@
 //! The commands at the top of a cell.
 
 use crate::MAX_RANKS;
+use crate::ranks::Layout;
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Command {
-    Ranks(usize),
+    Ranks(Layout),
     Status,
     Step(u64),
     Restart,
@@ -14,10 +15,12 @@ pub(crate) enum Command {
     Dependency(String),
     /// The whole line, for evcxr.
     Evcxr(String),
+    Shell(String),
 }
 
 pub(crate) const HELP: &str = "\
-:ranks N         start N ranks; with another N, restart them and drop all variables
+:ranks N         start N ranks; with other settings, restart them and drop all variables
+                 --launcher \"mpirun -np N ...\" starts them on other hosts
 :status          show each rank's host, pid, device, memory and step
 :step [N]        take N steps of the newest trainer, and show each rank's loss
 :restart         restart the ranks and drop all variables
@@ -75,8 +78,8 @@ fn parse(line: &str) -> Result<Command, String> {
     let without_comment = line.split_once(" //").map_or(line, |(command, _)| command);
     let words: Vec<&str> = without_comment.split_whitespace().collect();
     match words.as_slice() {
-        [":ranks", count, options @ ..] => parse_ranks(count, options),
-        [":ranks"] => Err(":ranks needs a number, as in `:ranks 2`".to_owned()),
+        [":ranks", ..] => parse_ranks(without_comment),
+
         [":status"] => Ok(Command::Status),
         [":step"] => Ok(Command::Step(1)),
         [":step", count] => match count.replace('_', "").parse() {
@@ -90,7 +93,8 @@ fn parse(line: &str) -> Result<Command, String> {
             Err(format!("{name} does not take {last:?}"))
         }
         [":dep", ..] => Ok(Command::Dependency(without_comment.trim_end().to_owned())),
-        [name, ..] if PASSED_ON.contains(name) || name.starts_with('!') => Ok(Command::Evcxr(line.to_owned())),
+        _ if line.starts_with('!') => Ok(Command::Shell(line[1..].to_owned())),
+        [name, ..] if PASSED_ON.contains(name) => Ok(Command::Evcxr(line.to_owned())),
         [name, ..] if REFUSED.contains(name) => Err(format!(
             "evcxr's {name} is not available, because rankbook decides how cells are built and run on the ranks"
         )),
@@ -98,16 +102,45 @@ fn parse(line: &str) -> Result<Command, String> {
     }
 }
 
-fn parse_ranks(count: &str, options: &[&str]) -> Result<Command, String> {
-    let Ok(count @ 1..=MAX_RANKS) = count.parse() else {
+fn parse_ranks(line: &str) -> Result<Command, String> {
+    const EXAMPLE: &str = "as in `:ranks 8 --launcher \"mpirun -np 8 --hostfile hosts\"`";
+    let words = shlex::split(line).ok_or(":ranks has a quote that is not closed")?;
+    let mut words = words.iter().skip(1).map(String::as_str);
+    let count = words.next().ok_or(":ranks needs a number, as in `:ranks 2`")?;
+    let Ok(size @ 1..=MAX_RANKS) = count.parse() else {
         return Err(format!(":ranks takes a number from 1 to {MAX_RANKS}, not {count:?}"));
     };
-    match options {
-        [] | ["--backend", "shm"] | ["--backend=shm"] => Ok(Command::Ranks(count)),
-        _ => Err(format!(
-            ":ranks does not take `{}`: ranks run on this host's CPU, with `--backend shm`",
-            options.join(" ")
-        )),
+    let (mut backend, mut launcher) = (None, None);
+    while let Some(word) = words.next() {
+        let (flag, attached) = word.split_once('=').map_or((word, None), |(flag, value)| (flag, Some(value)));
+        let setting = match flag {
+            "--backend" => &mut backend,
+            "--launcher" => &mut launcher,
+            _ => {
+                return Err(format!(
+                    ":ranks does not take {word:?}; a launcher's own flags go inside quotes, {EXAMPLE}"
+                ));
+            }
+        };
+        *setting = Some(
+            attached
+                .or_else(|| words.next())
+                .filter(|value| !value.trim().is_empty())
+                .ok_or(format!("{flag} needs a value"))?,
+        );
+    }
+    match (backend, launcher) {
+        (None | Some("shm"), None) | (None | Some("mpi"), Some(_)) => {
+            Ok(Command::Ranks(Layout { size, launcher: launcher.map(String::from) }))
+        }
+        (Some("mpi"), None) => Err(format!("--backend mpi needs a launcher, {EXAMPLE}")),
+        (Some("shm"), Some(_)) => {
+            Err("--backend shm cannot span a launcher's hosts; leave out one of the two".to_owned())
+        }
+        (Some("nccl"), _) => {
+            Err("--backend nccl needs GPU ranks, and this rankbook trains on the CPU; use shm or mpi".to_owned())
+        }
+        (Some(other), _) => Err(format!("--backend is {other:?}, but it must be shm or mpi")),
     }
 }
 
@@ -118,7 +151,7 @@ mod tests {
     #[test]
     fn commands_end_at_the_first_line_of_rust() {
         let (commands, code) = split_commands("// two\n :ranks 2 // why\r\n\n:step\n::std::f();\n:step").unwrap();
-        assert_eq!(commands, [Command::Ranks(2), Command::Step(1)]);
+        assert_eq!(commands, [Command::Ranks(Layout { size: 2, launcher: None }), Command::Step(1)]);
         assert_eq!(code, "// two\n\n\n\n::std::f();\n:step");
     }
 
@@ -127,6 +160,12 @@ mod tests {
         for (text, expected) in [
             ("\n:ranks 0", "line 2: :ranks takes a number from 1 to 256, not \"0\""),
             (":step -1", "line 1: :step takes a number of steps from 1, not \"-1\""),
+            (
+                ":ranks 2 --backend=mpi",
+                r#"line 1: --backend mpi needs a launcher, as in `:ranks 8 --launcher "mpirun -np 8 --hostfile hosts"`"#,
+            ),
+            (":ranks 2 --launcher \"srun", "line 1: :ranks has a quote that is not closed"),
+            (":ranks 2 --launcher", "line 1: --launcher needs a value"),
             (":status now", "line 1: :status does not take \"now\""),
             (":stpe", "line 1: there is no command :stpe\nhelp: :help lists them"),
         ] {

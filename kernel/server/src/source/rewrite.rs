@@ -35,6 +35,8 @@ pub(crate) struct Cell {
     pub(crate) bound: Vec<String>,
     pub(super) items: Vec<Item>,
     pub(crate) is_empty: bool,
+    /// The line of a `return` that would leave the cell.
+    pub(crate) returns_at: Option<usize>,
     /// In order.
     edits: Vec<Edit>,
 }
@@ -53,8 +55,15 @@ struct Edit {
 
 impl Cell {
     pub(crate) fn new(text: String) -> Self {
-        let mut cell =
-            Self { code: text.clone(), text, bound: Vec::new(), items: Vec::new(), is_empty: false, edits: Vec::new() };
+        let mut cell = Self {
+            code: text.clone(),
+            text,
+            bound: Vec::new(),
+            items: Vec::new(),
+            is_empty: false,
+            returns_at: None,
+            edits: Vec::new(),
+        };
         // Code that does not parse goes to rustc as it is, for the best message.
         let Some((body, prefix)) = parse("", &cell.text, "") else { return cell };
         let nodes: Vec<SyntaxNode> = body.children().collect();
@@ -96,6 +105,8 @@ impl Cell {
                 ast::Item::Trait(item) => item.name(),
                 ast::Item::TypeAlias(item) => item.name(),
                 ast::Item::Const(item) => item.name(),
+                ast::Item::Module(item) => item.name(),
+                ast::Item::MacroRules(item) => item.name(),
                 _ => None,
             };
             self.items.push(Item {
@@ -127,12 +138,18 @@ impl Cell {
         if has_own_return || matches!(node.kind(), SyntaxKind::CLOSURE_EXPR | SyntaxKind::FN | SyntaxKind::IMPL) {
             return;
         }
+        if node.kind() == SyntaxKind::RETURN_EXPR {
+            self.returns_at.get_or_insert(self.text[..span(node, prefix, origin).start].matches('\n').count() + 1);
+        }
         if node.kind() == SyntaxKind::TRY_EXPR {
             let end = span(node, prefix, origin).end;
             self.edits.push(Edit { replaces: end - 1..end, text: TRY.to_owned() });
         }
         if let Some(call) = ast::MacroCall::cast(node.clone())
-            && call.path().is_some_and(|name| PLAIN_MACROS.contains(&name.to_string().as_str()))
+            && call
+                .path()
+                .and_then(|path| path.segment())
+                .is_some_and(|name| PLAIN_MACROS.contains(&name.to_string().as_str()))
             && let Some(tokens) = call.token_tree()
         {
             let tokens = span(tokens.syntax(), prefix, origin);
@@ -179,7 +196,7 @@ mod tests {
             "fn f() -> R { g()? }\nprintln!(\"{:?}?\", vec![g()?; 2]);",
             "fn f() -> R { g()? }\nat(2); println!(\"{:?}?\", vec![g()¿; 2]);",
         );
-        check("other!(g()?);", "at(1); other!(g()?);");
+        check("other!(g()?); std::dbg!(g()?);", "at(1); other!(g()?); at(1); std::dbg!(g()¿);");
     }
 
     #[test]

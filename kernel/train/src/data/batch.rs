@@ -43,6 +43,12 @@ impl Batch {
             if name.is_empty() || series::BUILT_IN.contains(&name.as_str()) {
                 refuse!("batch.log: the name is {name:?}, but it must not be empty or one of {:?}", series::BUILT_IN);
             }
+            if name.starts_with(series::GAUGES) {
+                refuse!(
+                    "batch.log: the name is {name:?}, but names that start with {:?} are rankbook's",
+                    series::GAUGES
+                );
+            }
             if value.elem_count() != 1 {
                 refuse!(
                     "batch.log: {name:?} has the shape {:?}, but it must have one element; take its mean_all() first",

@@ -42,7 +42,8 @@ pub(crate) fn backward_order(
         refuse!(
             "these parameters get no gradient, so they would never train: {stranded}\n\
              help: candle's fused layer_norm, rms_norm, softmax_last_dim and rope pass no gradient, and neither does \
-             detach; use layer_norm_slow, rms_norm_slow, softmax or rope_slow\n\
+             detach; call candle_nn::ops::layer_norm_slow(&x, &weight, &bias, eps), rms_norm_slow or softmax, or \
+             candle_nn::rotary_emb::rope_slow\n\
              help: if it is meant, call params.freeze(name), or .optional(name) on the trainer's builder"
         );
     }

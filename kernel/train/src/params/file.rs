@@ -6,7 +6,7 @@ use std::path::Path;
 use candle_core::{DType, Device, safetensors};
 
 use super::{Params, in_brief};
-use crate::{Result, refuse};
+use crate::{Result, lock, refuse};
 
 impl Params {
     /// Writes the f32 masters as safetensors. An older file is replaced only by a whole new one.
@@ -36,6 +36,7 @@ impl Params {
         let checked = self.read_matching(path);
         let tensors = checked
             .or_else(|error| refuse!("cannot load {}: {error}\nThe parameters are unchanged.", path.display()))?;
+        lock(&self.0.table).revision += 1;
         self.all().iter().try_for_each(|parameter| parameter.set(&tensors[&parameter.name].to_device(&self.0.device)?))
     }
 

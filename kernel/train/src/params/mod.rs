@@ -52,7 +52,7 @@ struct Shared {
 #[derive(Default)]
 struct Table {
     by_name: BTreeMap<String, (Parameter, Kind)>,
-    /// Counts additions and changes of kind, after which a trainer plans again.
+    /// Counts additions, loads and changes of kind, after which a trainer plans again.
     revision: u64,
 }
 

@@ -4,7 +4,7 @@ use super::*;
 
 fn bucket_bytes_by_step(tape: &Tape) -> Vec<(u64, u64)> {
     tape.pick(|event| match event {
-        Event::Collective(call) if call.id.lane == Lane::Buckets => Some((call.step?, call.bytes)),
+        Event::Collective(call) if call.id.lane == Lane::Buckets && call.bytes > 100 => Some((call.step?, call.bytes)),
         _ => None,
     })
 }
@@ -202,6 +202,31 @@ fn a_run_is_the_life_of_one_trainer() {
 }
 
 #[test]
+fn what_only_one_rank_does_to_the_trainer_is_an_error_and_not_a_drift() {
+    on_ranks(2, |_| {
+        let (folder, params) = (tempfile::tempdir()?, Params::new(Precision::F32, 0));
+        let (path, w) = (folder.path().join("w"), params.builder().get((), "w")?);
+        let trainer = scalar_trainer(&params, |w, _| w * 1.0)?.build()?;
+        params.save(&path)?;
+        trainer.step()?;
+        if rank() == 0 {
+            trainer.set_loss(move |_| &w * 3.0);
+        }
+        assert_refused(trainer.step(), "after build, set_loss, freeze or load, which every rank must call");
+        trainer.step()?;
+        assert_eq!(params.get("w")?.to_scalar::<f32>()?, -3.0);
+
+        if rank() == 0 {
+            params.load(&path)?;
+        }
+        assert_refused(trainer.step(), "which every rank must call");
+        assert_refused(trainer.step(), "the weights differ between rank 0 and rank 1");
+        params.load(&path)?;
+        trainer.run(1)
+    });
+}
+
+#[test]
 fn bad_settings_are_refused_at_build() {
     on_ranks(2, |_| {
         let builder = || scalar_trainer(&Params::new(Precision::F32, 0), |w, _| w.sqr());
@@ -213,10 +238,7 @@ fn bad_settings_are_refused_at_build() {
         assert_refused(builder()?.optimizer(AdamW::new(1.0).betas(1.0, 0.5)).build(), "AdamW: betas are (1.0, 0.5)");
         assert_refused(builder()?.optimizer(Sgd::new(rank() as f64)).build(), "the ranks disagree on optimizer");
         let own_seed = Params::new(Precision::F32, rank() as u64);
-        assert_refused(
-            digits_trainer(&own_seed, unspoiled)?.build(),
-            "the ranks disagree on the checksum of the weights",
-        );
+        assert_refused(digits_trainer(&own_seed, unspoiled)?.build(), "the weights differ between rank 0 and rank 1");
         Ok(())
     });
 }

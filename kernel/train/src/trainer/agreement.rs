@@ -2,11 +2,12 @@
 
 use candle_core::Tensor;
 use rankbook_collective::Reduce;
-use rankbook_events::{Origin, Overflow};
+use rankbook_events::{Origin, Overflow, RankSet};
 
-use crate::Result;
 use crate::gradients::Buckets;
 use crate::group::Group;
+use crate::params::Params;
+use crate::{Result, refuse};
 
 pub(super) struct Agreement {
     pub(super) overflow: Option<Overflow>,
@@ -43,6 +44,21 @@ pub(super) fn agree(world: &Group, step: u64, buckets: &Buckets, own: &Tensor, w
         grad_norm: squares.sqrt(),
         own,
     })
+}
+
+/// Fails if the ranks' weights differ. Training would go on with no sign of it, and they would never meet again.
+pub(super) fn check_replicas(world: &Group, params: &Params) -> Result<()> {
+    let checksums = world.gather_bytes(&params.checksum()?.to_le_bytes())?;
+    let sides: Vec<_> =
+        RankSet::group(checksums.iter().enumerate()).iter().map(|(ranks, _)| ranks.to_string()).collect();
+    if sides.len() > 1 {
+        refuse!(
+            "the weights differ between {}, so the replicas would part\n\
+             help: give every rank the same seed and model, and call params.load on all ranks or on none",
+            sides.join(" and ")
+        );
+    }
+    Ok(())
 }
 
 fn attribute(world: &Group, step: u64, buckets: &Buckets, loss: &Tensor, origin: Origin) -> Result<Overflow> {

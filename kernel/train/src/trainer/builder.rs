@@ -10,6 +10,7 @@ use candle_core::Tensor;
 use rankbook_collective::Reduce;
 use rankbook_events::{RankSet, RunSetup};
 
+use super::agreement::check_replicas;
 use super::{LATEST, Loss, Machinery, Recording, Run, Settings, Trainer, TrainerState};
 use crate::context::Context;
 use crate::data::{Batch, Loader};
@@ -137,7 +138,7 @@ impl TrainerBuilder {
             scaling: loss_scale.scaling,
             settings: shown.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
         };
-        let number = agree_on_run(&context, &setup, params.checksum()?)?;
+        let number = agree_on_run(&context, &setup, &params)?;
 
         let trainer = Trainer(Rc::new(Run {
             recording: Recording::begin(&context, number, setup),
@@ -159,15 +160,12 @@ impl TrainerBuilder {
 
 /// Checks that the replicas start alike and will be updated alike, and gives the run one number on all ranks.
 #[track_caller]
-fn agree_on_run(context: &Arc<Context>, setup: &RunSetup, checksum: u64) -> Result<u64> {
+fn agree_on_run(context: &Arc<Context>, setup: &RunSetup, params: &Params) -> Result<u64> {
     let world = Group::world_of(context).on_behalf_of("TrainerBuilder::build");
     let mut facts = setup.settings.clone();
     // Ranks may hold different rows and order them differently, and `load` can make any seeds agree.
     facts.retain(|(name, _)| !["seed", "rows", "shuffle"].contains(&name.as_str()));
-    facts.extend([
-        ("precision".to_owned(), setup.precision.clone()),
-        ("the checksum of the weights".to_owned(), format!("{checksum:016x}")),
-    ]);
+    facts.push(("precision".to_owned(), setup.precision.clone()));
     let mine = facts.iter().map(|(_, value)| value.as_str()).collect::<Vec<_>>().join("\n");
     let all: Vec<_> =
         world.gather_bytes(mine.as_bytes())?.iter().map(|bytes| String::from_utf8_lossy(bytes).into_owned()).collect();
@@ -176,10 +174,11 @@ fn agree_on_run(context: &Arc<Context>, setup: &RunSetup, checksum: u64) -> Resu
         if sides.len() > 1 {
             let sides: String = sides.iter().map(|(ranks, value)| format!("  {ranks}: {value}\n")).collect();
             refuse!(
-                "the ranks disagree on {name}, so their replicas would part\n{sides}help: give every rank the same seed, model and settings"
+                "the ranks disagree on {name}, so their replicas would part\n{sides}help: give every rank the same model and settings"
             );
         }
     }
+    check_replicas(&world, params)?;
     let next = Tensor::new(&[context.highest_run.load(SeqCst) as i64 + 1], &context.device)?;
     let number = world.all_reduce(&next, Reduce::Max)?.to_vec1::<i64>()?[0] as u64;
     context.highest_run.store(number, SeqCst);

@@ -67,8 +67,8 @@ struct Settings {
 struct Machinery {
     loss: Loss,
     feed: Feed,
-    /// The buckets, and the revision of the parameters that they were planned for.
-    plan: Option<(u64, Rc<Buckets>)>,
+    /// The buckets, and the counts of changes that they were planned after.
+    plan: Option<([u64; 2], Rc<Buckets>)>,
 }
 
 impl Trainer {

@@ -5,12 +5,13 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use candle_core::{DType, Tensor};
 use rankbook_events::{Decision, Event, Overflow, ScaleChange, Step};
 
-use super::agreement::agree;
+use super::agreement::{agree, check_replicas};
 use super::{Machinery, Run};
 use crate::gradients::{self, Buckets};
 use crate::group::Group;
@@ -65,6 +66,7 @@ struct Passes {
 impl Run {
     pub(super) fn step(&self) -> Result<StepOutcome> {
         let mut machinery = self.machinery("step")?;
+
         let began = Instant::now();
         let (step, scale, lr) = {
             let state = self.state.borrow();
@@ -153,11 +155,15 @@ impl Run {
 
     /// The buckets for the parameters as they are now. The first graph of each loss decides their order.
     fn plan(&self, machinery: &mut Machinery, world: &Group, loss: &Tensor) -> Result<Rc<Buckets>> {
-        let revision = self.params.revision();
+        // A disagreement may have been that only some ranks wanted a new plan. All saw it, so all plan again.
+        let revision = [self.params.revision(), self.context.disagreements.load(SeqCst)];
         if let Some((_, buckets)) = machinery.plan.as_ref().filter(|(planned_for, _)| *planned_for == revision) {
             return Ok(buckets.clone());
         }
-        let order = gradients::backward_order(loss, &self.params, &self.settings.optional, world)?;
+        let purpose = "the first step after build, set_loss, freeze or load, which every rank must call";
+        let world = world.clone().among_buckets().on_behalf_of(purpose);
+        check_replicas(&world, &self.params)?;
+        let order = gradients::backward_order(loss, &self.params, &self.settings.optional, &world)?;
         // Made here, so that a shortage of memory cannot stop an update half-way.
         for parameter in &order {
             if !self.state.borrow().moments.contains_key(&parameter.name) {

@@ -1,0 +1,130 @@
+//! Collectives among the processes of an MPI job, on any number of hosts.
+//!
+//! They are built on MPI's point-to-point messages, not on its collectives. Those cannot be abandoned when a rank
+//! fails, lack f16 and bf16, and add up in an order of their own. These give the same bits as shared memory.
+
+mod exchange;
+mod library;
+
+use std::ops::Range;
+
+use rankbook_events::Lane;
+
+use crate::combine::combine;
+use crate::{Backend, Call, Communicator, Group, Memory, Monitor, Op, Reduce, Result};
+use exchange::Exchange;
+pub use library::LIBRARY;
+use library::Mpi;
+
+/// The most that a rank sends in one round, which bounds the buffers.
+const ROUND_BYTES: usize = 8 << 20;
+/// Up to this many bytes to all ranks together, one round beats two rounds that move less.
+const ONE_ROUND_BYTES: usize = 64 << 10;
+
+/// Joins the job that the launcher started this process in. A process can do it once.
+pub fn connect() -> Result<Communicator> {
+    let mpi = Mpi::init()?;
+    Communicator::new(mpi.rank, mpi.size, |lane| Ok(Box::new(Endpoint { mpi, lane, tag: lane as u16 })))
+}
+
+struct Endpoint {
+    mpi: Mpi,
+    lane: Lane,
+    /// Changes at each reset, so that an abandoned message is never received.
+    tag: u16,
+}
+
+impl Backend for Endpoint {
+    fn name(&self) -> &'static str {
+        "mpi"
+    }
+
+    fn run(&mut self, group: &Group, call: &Call, memory: Memory<'_>, monitor: &Monitor) -> Result<()> {
+        let Memory::Host(bytes) = memory;
+        let exchange = Exchange { mpi: &self.mpi, lane: self.lane, tag: self.tag, group, call, monitor };
+        exchange.agree()?;
+        if bytes.is_empty() {
+            return exchange.round(|_| &[], |_| 0).map(drop);
+        }
+        let size = group.size();
+        let block = bytes.len() / size;
+        // The same stretch of every block, for each round.
+        let step = (ROUND_BYTES / size).next_multiple_of(8);
+        let mut stripes = (0..block)
+            .step_by(step)
+            .map(|at| move |member: usize| member * block + at..member * block + block.min(at + step));
+        match call.op {
+            Op::AllReduce(reduce) => {
+                bytes.chunks_mut(ROUND_BYTES).try_for_each(|chunk| all_reduce(&exchange, reduce, chunk))
+            }
+            Op::Broadcast { root } => {
+                bytes.chunks_mut(ROUND_BYTES).try_for_each(|chunk| broadcast(&exchange, root, chunk))
+            }
+            Op::AllGather => stripes.try_for_each(|part| gather(&exchange, bytes, part)),
+            Op::ReduceScatter(reduce) => stripes.try_for_each(|part| reduce_own_part(&exchange, reduce, bytes, part)),
+            Op::AllToAll => stripes.try_for_each(|part| {
+                let received = exchange.round(|member| &bytes[part(member)], |member| part(member).len())?;
+                received.others().for_each(|(member, theirs)| bytes[part(member)].copy_from_slice(theirs));
+                Ok(())
+            }),
+            Op::Barrier => unreachable!("a barrier has no bytes"),
+        }
+    }
+
+    fn reset(&mut self) -> Result<()> {
+        // MPI promises tags up to 32,767.
+        self.tag = (self.tag + 2) % 32_768;
+        Ok(())
+    }
+}
+
+/// Cuts `length` bytes into a part for each of `size` members, between elements.
+fn parts(length: usize, size: usize) -> impl Fn(usize) -> Range<usize> + Copy {
+    let piece = length.div_ceil(size).next_multiple_of(8);
+    move |member| (member * piece).min(length)..((member + 1) * piece).min(length)
+}
+
+fn all_reduce(exchange: &Exchange<'_>, reduce: Reduce, bytes: &mut [u8]) -> Result<()> {
+    let (length, size) = (bytes.len(), exchange.group.size());
+    if length * size <= ONE_ROUND_BYTES {
+        return reduce_own_part(exchange, reduce, bytes, |_| 0..length);
+    }
+    reduce_own_part(exchange, reduce, bytes, parts(length, size))?;
+    gather(exchange, bytes, parts(length, size))
+}
+
+/// A large array goes out in parts that the members then share, so that the root sends it twice and not N times.
+fn broadcast(exchange: &Exchange<'_>, root: usize, bytes: &mut [u8]) -> Result<()> {
+    let (length, rank, size) = (bytes.len(), exchange.group.rank(), exchange.group.size());
+    let is_whole = size == 2 || length * size <= ONE_ROUND_BYTES;
+    let part = |member| if is_whole { 0..length } else { parts(length, size)(member) };
+    let received = exchange.round(
+        |member| if rank == root { &bytes[part(member)] } else { &[] },
+        |member| if member == root { part(rank).len() } else { 0 },
+    )?;
+    if let Some((_, theirs)) = received.others().find(|(member, _)| *member == root) {
+        bytes[part(rank)].copy_from_slice(theirs);
+    }
+    if is_whole { Ok(()) } else { gather(exchange, bytes, part) }
+}
+
+fn reduce_own_part(
+    exchange: &Exchange<'_>,
+    reduce: Reduce,
+    bytes: &mut [u8],
+    part: impl Fn(usize) -> Range<usize>,
+) -> Result<()> {
+    let own = part(exchange.group.rank());
+    let received = exchange.round(|member| &bytes[part(member)], |_| own.len())?;
+    let mut words = vec![0_u64; own.len().div_ceil(8)];
+    let result = &mut bytemuck::cast_slice_mut(&mut words)[..own.len()];
+    combine(exchange.call.element, reduce, result, &received.with(&bytes[own.clone()]));
+    bytes[own].copy_from_slice(result);
+    Ok(())
+}
+
+fn gather(exchange: &Exchange<'_>, bytes: &mut [u8], part: impl Fn(usize) -> Range<usize>) -> Result<()> {
+    let received = exchange.round(|_| &bytes[part(exchange.group.rank())], |member| part(member).len())?;
+    received.others().for_each(|(member, theirs)| bytes[part(member)].copy_from_slice(theirs));
+    Ok(())
+}

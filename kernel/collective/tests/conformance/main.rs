@@ -1,0 +1,105 @@
+//! One suite on every backend: threads on shared memory, and processes under a real mpirun.
+
+mod suite;
+
+use std::io::Write;
+use std::process::Command;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use rankbook_collective::{Call, Element, Op, mpi, shm};
+use suite::Rank;
+
+/// Set for this program when mpirun starts it as a rank.
+const RANKS_FOLDER: &str = "CONFORMANCE_FOLDER";
+
+fn on_shared_memory(size: usize, job: impl Fn(&Rank<'_>) + Sync) {
+    let (memory, folder) = (shm::create_memory().unwrap(), tempfile::tempdir().unwrap());
+    let run = |rank| {
+        let comm = shm::connect(&memory, rank, size).unwrap();
+        // The other ranks would wait for a failed one for ever.
+        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| job(&Rank { comm: &comm, folder: folder.path() })))
+            .is_err()
+        {
+            let _ = writeln!(std::io::stderr(), "rank {rank} of {size} failed; --nocapture shows why");
+            std::process::exit(1);
+        }
+    };
+    std::thread::scope(|scope| (0..size).for_each(|rank| drop(scope.spawn(move || run(rank)))));
+}
+
+#[test]
+fn shared_memory_conforms() {
+    (1..=6).for_each(|size| on_shared_memory(size, |rank| rank.run_suite()));
+    on_shared_memory(32, |rank| rank.every_collective(3));
+}
+
+#[test]
+fn open_mpi_conforms() {
+    if let Some(folder) = std::env::var_os(RANKS_FOLDER) {
+        return Rank { comm: &mpi::connect().unwrap(), folder: folder.as_ref() }.run_suite();
+    }
+    // mpirun listens on every interface, so it gets a network of its own.
+    let isolated = |arguments: &[&str]| {
+        let mut command = Command::new("unshare");
+        command
+            .args([
+                "--map-root-user",
+                "--net",
+                "sh",
+                "-c",
+                "ip link set lo up && exec mpirun --allow-run-as-root \"$@\"",
+                "sh",
+            ])
+            .args(arguments);
+        command
+    };
+    if !isolated(&["--version"]).output().is_ok_and(|output| output.status.success()) {
+        assert!(std::env::var_os("CI").is_none(), "CI needs mpirun, ip and unshare");
+        return writeln!(std::io::stderr(), "SKIPPED: the MPI test needs Open MPI's mpirun, ip, and user namespaces")
+            .unwrap();
+    }
+    for size in 1..=5 {
+        let folder = tempfile::tempdir().unwrap();
+        let mut mpirun = isolated(&[
+            "-np",
+            &size.to_string(),
+            "--oversubscribe",
+            "--timeout",
+            "600",
+            "--mca",
+            "orte_allowed_exit_without_sync",
+            "1",
+        ]);
+        mpirun
+            .arg(std::env::current_exe().unwrap())
+            .args(["--exact", "open_mpi_conforms"])
+            .env(RANKS_FOLDER, folder.path());
+        let output = mpirun.output().unwrap();
+        let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        assert!(
+            output.status.success() && folder.path().join(format!("end {}", size - 1)).exists(),
+            "on {size} ranks:\n{said}"
+        );
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn any_size_on_any_number_of_ranks(size in 1_usize..=8, block in prop_oneof![0_usize..40, 1_000_usize..140_000]) {
+        on_shared_memory(size, |rank| rank.every_collective(block));
+    }
+}
+
+#[test]
+fn bad_arguments_are_named_even_in_a_world_of_one() {
+    let refusal = |op, shape: &[usize], size| Call::new(op, Element::F32, shape).check(size).unwrap_err().to_string();
+    assert_eq!(
+        refusal(Op::Broadcast { root: 1 }, &[2], 1),
+        "broadcast: root is 1, but it must be below the number of ranks, 1"
+    );
+    assert!(refusal(Op::AllGather, &[], 1).starts_with("all_gather: the tensor is a scalar"));
+    assert!(refusal(Op::AllToAll, &[5, 2], 2).starts_with("all_to_all: dimension 0 of the shape [5, 2] is 5"));
+}

@@ -1,0 +1,49 @@
+//! What `rankbook doctor` asks of this machine. No check changes it, and each error says how to mend it.
+
+use anyhow::{Context, Result, bail};
+
+use crate::compiler::{Toolchain, cache_dir, find_program, output_of};
+
+/// About what one build folder takes.
+const CACHE_BYTES: u64 = 1 << 30;
+
+pub fn toolchain() -> Result<String> {
+    let toolchain = Toolchain::find(None)?;
+    Ok(format!("{}, with its sources and a linker", output_of(&toolchain.rustc, &["--version"])?))
+}
+
+pub fn cache() -> Result<String> {
+    let cache = std::path::absolute(cache_dir()?)?;
+    let nearest = cache.ancestors().find(|folder| folder.exists()).unwrap_or(&cache);
+    let help = "help: set RANKBOOK_CACHE to another folder";
+    let volume = rustix::fs::statvfs(nearest)?;
+    let free = volume.f_bavail * volume.f_frsize;
+    if !nearest.is_dir() || rustix::fs::access(nearest, rustix::fs::Access::WRITE_OK).is_err() {
+        bail!("cannot write into {}\n{help}", nearest.display());
+    } else if volume.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC) {
+        bail!("{} is mounted noexec, so no cell could be loaded from it\n{help}", nearest.display());
+    } else if free < CACHE_BYTES {
+        bail!(
+            "{} has only {} free, and a build needs 1 GiB\n{help}",
+            cache.display(),
+            rankbook_runs::text::bytes(free)
+        );
+    }
+    Ok(format!("{}, with {} free", cache.display(), rankbook_runs::text::bytes(free)))
+}
+
+pub fn devices() -> String {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    format!("{cores} CPU cores; this rankbook does not train on GPUs")
+}
+
+pub fn mpi() -> Result<String> {
+    const HELP: &str =
+        "help: only --launcher needs it; install Open MPI on every host, as with `apt install openmpi-bin`";
+    if !crate::native::can_load("libmpi.so.40") {
+        bail!("Open MPI's libmpi.so.40 cannot be loaded\n{HELP}");
+    }
+    let launcher = ["mpirun", "srun"].into_iter().find_map(find_program);
+    let launcher = launcher.with_context(|| format!("neither mpirun nor srun is on the PATH\n{HELP}"))?;
+    Ok(format!("libmpi.so.40, and {}", output_of(&launcher, &["--version"])?.lines().next().unwrap_or_default()))
+}

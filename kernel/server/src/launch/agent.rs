@@ -1,0 +1,108 @@
+//! What the launcher starts for each rank. It lives exactly as long as its link to the kernel.
+
+use std::net::{SocketAddr, TcpStream};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{RecvTimeoutError, sync_channel};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use rankbook_runs::host_name;
+use rankbook_wire::{self as wire, Task, ToRank};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use super::secure::{End, Incoming, Outgoing, Secret, handshake};
+use super::{FromAgent, HEARTBEAT, Hello, SECRET_VARIABLE, ToAgent, VERSION};
+use crate::compiler::Runtime;
+use crate::ranks::{Placement, Process};
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
+/// The variables in which Open MPI and Slurm give a rank its number and the job's size.
+const PLACES: [(&str, &str); 2] = [("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS")];
+
+/// `addresses` are the kernel's, on the host `kernel_host`.
+pub fn agent(kernel_host: &str, addresses: &[SocketAddr]) -> Result<()> {
+    serve(kernel_host, addresses).with_context(|| format!("on {}", host_name()))
+}
+
+fn serve(kernel_host: &str, addresses: &[SocketAddr]) -> Result<()> {
+    let number = |name: &str| std::env::var(name).ok()?.parse().ok();
+    let (rank, size) = PLACES
+        .iter()
+        .find_map(|(rank, size)| number(rank).zip(number(size)))
+        .context("the launcher did not tell this process its rank\nhelp: use Open MPI's mpirun, or Slurm's srun")?;
+    let (mut incoming, mut outgoing) = dial(kernel_host, addresses)?;
+    outgoing.send(&Hello { version: VERSION.clone(), host: host_name(), rank, size })?;
+
+    let (outbox, heard) = sync_channel(64);
+    std::thread::spawn(move || {
+        while let Ok(message) = heard
+            .recv_timeout(HEARTBEAT)
+            .or_else(|why| (why == RecvTimeoutError::Timeout).then_some(FromAgent::Heartbeat).ok_or(why))
+            && outgoing.send(&message).is_ok()
+        {}
+    });
+    // A launcher ends its job with a signal. Closing the link makes that a way out through the destructors.
+    let (mut signals, socket) =
+        (signal_hook::iterator::Signals::new([SIGTERM, SIGINT, SIGHUP])?, incoming.socket.try_clone()?);
+    std::thread::spawn(move || signals.forever().next().map(|_| socket.shutdown(std::net::Shutdown::Both)));
+
+    let folder = tempfile::Builder::new()
+        .prefix("rankbook-rank-")
+        .tempdir()
+        .context("cannot make a folder for the runtime\nhelp: set TMPDIR")?;
+    let here = |name: &Path| folder.path().join(name.file_name().unwrap_or_default());
+    let mut process: Option<Process> = None;
+    while let Ok(message) = wire::receive(&mut incoming) {
+        match (message, &process) {
+            (ToAgent::File { name, bytes }, _) => {
+                std::fs::write(here(name.as_ref()), bytes)
+                    .with_context(|| format!("cannot write {name} into {}", folder.path().display()))?;
+            }
+            (ToAgent::Start { runtime, ranks_on_host }, None) => {
+                let runtime =
+                    Runtime { library: here(runtime.as_ref()), standard_library_dir: PathBuf::from(folder.path()) };
+                let placement = Placement { rank, size, threads: threads(ranks_on_host), memory: None };
+                let outbox = outbox.clone();
+                process =
+                    Some(Process::start(&runtime, placement, move |heard| drop(outbox.send(FromAgent::Heard(heard))))?);
+            }
+            (ToAgent::Tell(ToRank::Do(Task::Cell { library, function })), Some(process)) => {
+                process.tell(&ToRank::Do(Task::Cell { library: here(&library), function }));
+            }
+            (ToAgent::Tell(message), Some(process)) => process.tell(&message),
+            (ToAgent::Kill, Some(process)) => process.kill(),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn dial(kernel_host: &str, addresses: &[SocketAddr]) -> Result<(Incoming, Outgoing)> {
+    let secret = std::env::var(SECRET_VARIABLE).ok().and_then(|text| Secret::from_text(&text));
+    let secret = secret
+        .with_context(|| format!("the launcher did not pass on the secret\nhelp: make it export {SECRET_VARIABLE}"))?;
+    let mut failures = String::new();
+    for address in addresses.iter().filter(|address| !address.ip().is_loopback() || kernel_host == host_name()) {
+        match TcpStream::connect_timeout(address, CONNECT_PATIENCE).map(|socket| handshake(socket, secret, End::Agent))
+        {
+            Ok(Ok(link)) => return Ok(link),
+            Ok(Err(_)) => failures += &format!("  {address}: it does not share this rank's secret\n"),
+            Err(error) => failures += &format!("  {address}: {error}\n"),
+        }
+    }
+    bail!(
+        "cannot join the kernel on {kernel_host}\n{failures}\
+         help: the launcher must pass on {SECRET_VARIABLE} unchanged, and RANKBOOK_ADDRESS can name an address that this host reaches"
+    )
+}
+
+/// A launcher may have bound this rank to cores of its own, or left it to share the host's.
+fn threads(ranks_on_host: usize) -> usize {
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    let of_host = std::fs::read_to_string("/proc/cpuinfo")
+        .unwrap_or_default()
+        .lines()
+        .filter(|line| line.starts_with("processor"))
+        .count();
+    allowed.min(of_host / ranks_on_host.max(1)).max(1)
+}

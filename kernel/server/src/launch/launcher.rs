@@ -1,0 +1,198 @@
+//! Runs the user's launcher, and gathers the agents that it starts.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{BufRead, BufReader};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::channel;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use rankbook_events::RankSet;
+use rustix::process::{Pid, Signal, kill_process_group};
+
+use super::secure::{End, Secret, handshake};
+use super::{Hello, Remote, SECRET_VARIABLE, VERSION};
+use crate::shown::{Shown, Sink, plain};
+use crate::signals::Signals;
+
+const POLL: Duration = Duration::from_millis(10);
+/// A job may wait in a queue for any time. But once one rank has come, the others have this long.
+const STRAGGLER_PATIENCE: Duration = Duration::from_secs(60);
+const SAY_WAITING_AFTER: Duration = Duration::from_secs(10);
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+const LINES_KEPT: usize = 25;
+
+pub(crate) struct Launcher {
+    /// Reaped only on drop, so that its number cannot pass to another process meanwhile.
+    child: Child,
+    last_lines: Arc<Mutex<VecDeque<String>>>,
+    reader: JoinHandle<()>,
+}
+
+impl Launcher {
+    /// Gives the agents in order of rank. The kernel listens only until they have all come.
+    pub(crate) fn launch(command: &str, size: usize, signals: &Signals, show: Sink<'_>) -> Result<(Self, Vec<Remote>)> {
+        let (secret, (listener, addresses)) = (Secret::generate()?, listen()?);
+        let launcher = Self::spawn(command, secret, &addresses)?;
+        let (arrive, arrivals) = channel();
+        let mut joined = BTreeMap::<usize, Remote>::new();
+        let (mut say_waiting_at, mut deadline) = (Some(Instant::now() + SAY_WAITING_AFTER), None);
+        while joined.len() < size {
+            // Each on a thread, so that a stranger who connects and says nothing holds nobody up.
+            while let Ok((socket, _)) = listener.accept() {
+                let arrive = arrive.clone();
+                let greet = move || {
+                    handshake(socket, secret, End::Kernel)
+                        .and_then(|(incoming, outgoing)| Remote::greet(incoming, outgoing))
+                };
+                let _ = std::thread::Builder::new().spawn(move || greet().map(|remote| drop(arrive.send(remote))));
+            }
+            if let Ok(remote) = arrivals.recv_timeout(POLL) {
+                check_hello(&remote.hello, size, &joined)?;
+                joined.insert(remote.hello.rank, remote);
+                deadline = Some(Instant::now() + STRAGGLER_PATIENCE);
+                continue;
+            }
+            let absent: RankSet = (0..size).filter(|rank| !joined.contains_key(rank)).collect();
+            if let Some(how) = launcher.ending() {
+                bail!("the launcher {how} before {absent} had joined{}", launcher.last_output());
+            } else if signals.wants_stop() {
+                bail!("interrupted while waiting for {absent} to join{}", launcher.last_output());
+            } else if deadline.is_some_and(|deadline| Instant::now() > deadline) {
+                bail!(
+                    "{absent} did not join within {} s of the others{}",
+                    STRAGGLER_PATIENCE.as_secs(),
+                    launcher.last_output()
+                );
+            } else if say_waiting_at.take_if(|at| Instant::now() > *at).is_some() {
+                show(Shown::Display(plain(format!(
+                    "Waiting for the launcher to start {absent}.{}",
+                    launcher.last_output()
+                ))));
+            }
+        }
+        Ok((launcher, joined.into_values().collect()))
+    }
+
+    /// Lines to add to an error, if it has said anything.
+    pub(crate) fn last_output(&self) -> String {
+        // What it said as it exited may not have been read yet.
+        wait_until(Duration::from_millis(200), || self.reader.is_finished());
+        let lines = self.last_lines.lock().unwrap_or_else(PoisonError::into_inner);
+        let said: String = lines.iter().map(|line| format!("\n    {line}")).collect();
+        if said.is_empty() { said } else { format!("\nthe launcher's last output:{said}") }
+    }
+
+    fn spawn(command: &str, secret: Secret, addresses: &[SocketAddr]) -> Result<Self> {
+        let program = match std::env::var_os("RANKBOOK_PROGRAM").filter(|program| !program.is_empty()) {
+            Some(program) => program,
+            None => std::env::current_exe()?.into(),
+        };
+        let (output, their_output) = std::io::pipe()?;
+        // Through a shell, so that the user's quotes and variables, such as $SLURM_NTASKS, work.
+        let mut shell = Command::new("sh");
+        shell.arg("-c").arg(format!("exec {command} \"$@\"")).arg("launcher").arg(program);
+        shell.args(["internal", "agent", &rankbook_runs::host_name()]).args(addresses.iter().map(ToString::to_string));
+        shell.env(SECRET_VARIABLE, secret.to_text()).process_group(0);
+        // Or else Open MPI ends the job when one agent exits, and buries a dead rank's last words under a backtrace.
+        for (name, default) in [("OMPI_MCA_orte_allowed_exit_without_sync", "1"), ("OMPI_MCA_opal_signal", "")] {
+            shell.env(name, std::env::var_os(name).unwrap_or(default.into()));
+        }
+        let child = shell
+            .stdin(Stdio::null())
+            .stdout(their_output.try_clone()?)
+            .stderr(their_output)
+            .spawn()
+            .context("cannot run the launcher")?;
+
+        let last_lines = Arc::new(Mutex::new(VecDeque::new()));
+        let kept = last_lines.clone();
+        let reader = std::thread::spawn(move || {
+            let lines = BufReader::new(output)
+                .split(b'\n')
+                .map_while(Result::ok)
+                .map(|line| String::from_utf8_lossy(&line).into_owned());
+            for line in lines.filter(|line| !line.trim_matches([' ', '-']).is_empty()) {
+                let mut kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
+                if !kept.contains(&line) {
+                    kept.push_back(line);
+                }
+                if kept.len() > LINES_KEPT {
+                    kept.pop_front();
+                }
+            }
+        });
+        Ok(Self { child, last_lines, reader })
+    }
+
+    fn ending(&self) -> Option<String> {
+        crate::ranks::ending_if_exited(&self.child)
+    }
+}
+
+impl Drop for Launcher {
+    /// Agents exit when their links close, and the launcher after them. SIGTERM lets it clean up on the other hosts.
+    fn drop(&mut self) {
+        for signal in [Signal::TERM, Signal::KILL] {
+            wait_until(EXIT_PATIENCE, || self.ending().is_some());
+            let _ = kill_process_group(Pid::from_child(&self.child), signal);
+        }
+        let _ = self.child.wait();
+    }
+}
+
+fn wait_until(patience: Duration, holds: impl Fn() -> bool) {
+    let began = Instant::now();
+    while !holds() && began.elapsed() < patience {
+        std::thread::sleep(POLL);
+    }
+}
+
+/// Listens on `RANKBOOK_ADDRESS`, or else on every IPv4 interface, and gives the addresses at which to try it.
+fn listen() -> Result<(TcpListener, Vec<SocketAddr>)> {
+    let chosen = std::env::var("RANKBOOK_ADDRESS").ok().filter(|text| !text.is_empty());
+    let parse = |text: String| {
+        text.parse::<IpAddr>()
+            .map_err(|_| anyhow!("RANKBOOK_ADDRESS is {text:?}, but it must be an IP address of this host"))
+    };
+    let chosen = chosen.map(parse).transpose()?;
+    let bound = chosen.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+    let listener = TcpListener::bind((bound, 0)).with_context(|| format!("cannot listen for ranks on {bound}"))?;
+    listener.set_nonblocking(true)?;
+    let mut own = match chosen {
+        Some(address) => vec![address],
+        None => if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip).filter(IpAddr::is_ipv4).collect(),
+    };
+    own.sort_by_key(|address| !address.is_loopback());
+    let port = listener.local_addr()?.port();
+    Ok((listener, own.into_iter().map(|address| SocketAddr::new(address, port)).collect()))
+}
+
+fn check_hello(
+    Hello { version, host, rank, size }: &Hello,
+    wanted: usize,
+    joined: &BTreeMap<usize, Remote>,
+) -> Result<()> {
+    if *version != *VERSION {
+        bail!(
+            "{host} has rankbook {version}, but the kernel is {}\nhelp: install the same rankbook on every host",
+            *VERSION
+        );
+    }
+    if *size != wanted || *rank >= wanted {
+        bail!(
+            "the launcher started a job of {size}, but {wanted} ranks are wanted\nhelp: give it the same number, as with `-np {wanted}`"
+        );
+    }
+    match joined.get(rank) {
+        Some(other) => bail!(
+            "both {host} and {} say that they run rank {rank}\nhelp: the launcher must start one job",
+            other.host()
+        ),
+        None => Ok(()),
+    }
+}

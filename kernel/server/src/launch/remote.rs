@@ -1,0 +1,107 @@
+//! The kernel's end of the link to one agent.
+
+use std::io::ErrorKind;
+use std::net::{Shutdown, TcpStream};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+
+use rankbook_wire::{self as wire, Task, ToRank};
+
+use super::secure::{Incoming, Outgoing};
+use super::{FromAgent, HEARTBEAT, Hello, SILENCE, ToAgent};
+use crate::compiler::Runtime;
+use crate::ranks::{Heard, Loss};
+
+enum Delivery {
+    Message(ToAgent),
+    /// Read only when its turn comes, so that the kernel holds few copies at once.
+    File(PathBuf),
+}
+
+pub(crate) struct Remote {
+    pub(super) hello: Hello,
+    /// A thread does the writing, so that a dead link never holds up the kernel.
+    outbox: Sender<Delivery>,
+    incoming: Option<Incoming>,
+    socket: TcpStream,
+}
+
+impl Remote {
+    pub(super) fn greet(mut incoming: Incoming, mut outgoing: Outgoing) -> std::io::Result<Self> {
+        let (hello, (outbox, deliveries)) = (wire::receive(&mut incoming)?, channel());
+        let (socket, writers) = (incoming.socket.try_clone()?, incoming.socket.try_clone()?);
+        std::thread::spawn(move || {
+            let next = || match deliveries.recv_timeout(HEARTBEAT) {
+                Ok(Delivery::Message(message)) => Some(message),
+                Ok(Delivery::File(path)) => {
+                    Some(ToAgent::File { name: file_name(&path), bytes: std::fs::read(path).ok()? })
+                }
+                Err(RecvTimeoutError::Timeout) => Some(ToAgent::Heartbeat),
+                Err(RecvTimeoutError::Disconnected) => None,
+            };
+            while next().is_some_and(|message| outgoing.send(&message).is_ok()) {}
+            writers.shutdown(Shutdown::Both)
+        });
+        Ok(Self { hello, outbox, incoming: Some(incoming), socket })
+    }
+
+    pub(crate) fn host(&self) -> &str {
+        &self.hello.host
+    }
+
+    /// Sends the runtime and starts the rank. The last thing heard is its exit, or the loss of its link.
+    pub(crate) fn start(
+        mut self,
+        runtime: &Runtime,
+        ranks_on_host: usize,
+        mut hear: impl FnMut(Heard) + Send + 'static,
+    ) -> Self {
+        runtime.files().for_each(|file| self.deliver(Delivery::File(file)));
+        self.deliver(Delivery::Message(ToAgent::Start { runtime: file_name(&runtime.library), ranks_on_host }));
+        let (Some(mut incoming), host) = (self.incoming.take(), self.host().to_owned()) else { return self };
+        std::thread::spawn(move || {
+            let lost = |how: String| Loss { how, last_output: String::new() };
+            let loss = loop {
+                match wire::receive(&mut incoming) {
+                    Ok(FromAgent::Heartbeat) => {}
+                    Ok(FromAgent::Heard(Heard::Exit(loss))) => break loss,
+                    Ok(FromAgent::Heard(heard)) => hear(heard),
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                        break lost(format!("is lost: its host has been silent for {} s", SILENCE.as_secs()));
+                    }
+                    Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                        break lost(format!("is lost: {error}"));
+                    }
+                    Err(_) => break lost("is lost: its link was closed".to_owned()),
+                }
+            };
+            hear(Heard::Exit(Loss { how: format!("on {host} {}", loss.how), ..loss }));
+        });
+        self
+    }
+
+    pub(crate) fn tell(&self, message: &ToRank) {
+        if let ToRank::Do(Task::Cell { library, .. }) = message {
+            self.deliver(Delivery::File(library.clone()));
+        }
+        self.deliver(Delivery::Message(ToAgent::Tell(message.clone())));
+    }
+
+    pub(crate) fn kill(&self) {
+        self.deliver(Delivery::Message(ToAgent::Kill));
+    }
+
+    fn deliver(&self, delivery: Delivery) {
+        let _ = self.outbox.send(delivery);
+    }
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+}
+
+fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
