@@ -30,7 +30,9 @@ impl Notebook {
         match json["nbformat"].as_u64() {
             Some(4) if json["cells"].is_array() => {}
             None | Some(4) => {
-                bail!("{name} is not a Jupyter notebook: it needs `nbformat` and a list of `cells`\n{HELP}")
+                bail!(
+                    "{name} is not a Jupyter notebook: it needs a whole number as `nbformat`, and a list of `cells`\n{HELP}"
+                )
             }
             Some(other) => bail!(
                 "{name} has version {other} of the notebook format, but rankbook reads version 4\nhelp: save it again in Jupyter"
@@ -38,7 +40,7 @@ impl Notebook {
         }
         if let Some(language) = json["metadata"]["kernelspec"]["language"]
             .as_str()
-            .filter(|language| !language.eq_ignore_ascii_case("rust"))
+            .filter(|language| !language.trim().eq_ignore_ascii_case("rust"))
         {
             bail!(
                 "{name} is a {} notebook, but rankbook runs Rust\nhelp: in Jupyter, change its kernel to Rust (rankbook)",

@@ -116,17 +116,25 @@ fn code_that_never_yields_is_named_and_a_second_interrupt_kills_it() {
     assert_eq!(kernel.value("rank()"), "0");
 }
 
+fn interrupt_at(cue: &str) -> impl Fn(&mut Kernel, &str) {
+    move |kernel, text| {
+        if text.contains(cue) {
+            kernel.interrupt();
+        }
+    }
+}
+
 #[test]
 fn an_interrupt_ends_a_shell_command_and_costs_a_cell_that_has_not_run_nothing() {
     let mut kernel = shared_kernel(1);
     kernel.ok("let (shadowed, moved) = (1, vec![2]);");
 
     let id = kernel.submit("!echo begun; sleep 1000");
-    let ran = kernel.collect(&id, |kernel, text| (text == "begun\n").then(|| kernel.interrupt()).unwrap_or(()));
+    let ran = kernel.collect(&id, interrupt_at("begun"));
     assert_eq!(ran.errors[0].1, "the command was interrupted");
 
     let id = kernel.submit(":vars\nlet shadowed = String::new(); drop(moved);");
-    let ran = kernel.collect(&id, |kernel, text| text.contains("moved: ").then(|| kernel.interrupt()).unwrap_or(()));
+    let ran = kernel.collect(&id, interrupt_at("moved: "));
 
     assert_eq!(ran.errors[0].1, "interrupted before the cell ran, so nothing has changed");
     assert_eq!(kernel.value("(shadowed, &moved)"), "(1, [2])");

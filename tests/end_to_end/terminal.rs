@@ -33,6 +33,20 @@ fn ctrl_c_and_sigterm_restore_the_terminal() {
 }
 
 #[test]
+fn the_dashboard_ends_when_its_terminal_is_closed() {
+    let (sandbox, terminal) = (Sandbox::new(), portable_pty::native_pty_system().openpty(Default::default()).unwrap());
+    let mut command = portable_pty::CommandBuilder::new(crate::support::RANKBOOK);
+    command.args(["watch".as_ref(), "--store".as_ref(), sandbox.path("store").as_os_str()]);
+    let mut child = terminal.slave.spawn_command(command).unwrap();
+    let drawn = std::io::BufReader::new(terminal.master.try_clone_reader().unwrap());
+    assert!(std::io::BufRead::split(drawn, b'\x1b').any(|piece| piece.unwrap().ends_with(b"quits")));
+
+    drop(terminal);
+
+    crate::support::eventually("it exits", || child.try_wait().unwrap().is_some());
+}
+
+#[test]
 fn an_error_behind_the_dashboard_stays_on_the_screen() {
     let sandbox = Sandbox::new();
     let wait_then_panic =

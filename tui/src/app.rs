@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use crossterm::event::{self, Event, KeyCode, KeyEventKind, KeyModifiers};
+use crossterm::event::{Event, KeyCode, KeyEventKind, KeyModifiers};
 use rankbook_runs::{Entry, Store};
 
 use crate::feed::{self, News};
@@ -77,15 +77,11 @@ pub fn show(store: &Store, mode: Mode, theme: Theme, directions: &Receiver<Direc
             app.draw(store, theme)?;
             drawn_at = Some(Instant::now());
         }
-        let is_busy = app.dashboard.as_ref().map_or(app.news.is_some(), Dashboard::is_playing);
         let was_playing = app.dashboard.as_ref().is_some_and(Dashboard::is_playing);
-        if event::poll(if app.stale {
-            until_next_frame
-        } else if is_busy {
-            FRAME
-        } else {
-            IDLE_POLL
-        })? && !app.handle(event::read()?)?
+        let is_loading = app.dashboard.is_none() && app.news.is_some();
+        let rest = if was_playing || is_loading { FRAME } else { IDLE_POLL };
+        if let Some(event) = app.screen.next_event(if app.stale { until_next_frame } else { rest })?
+            && !app.handle(event)?
         {
             break;
         }

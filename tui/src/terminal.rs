@@ -1,14 +1,19 @@
 //! Takes over the terminal, and gives it back however the dashboard ends.
 
-use std::io::{self, Stdout, stdout};
+use std::fs::File;
+use std::io::{self, IsTerminal, Stdout, stdin, stdout};
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Once};
+use std::time::Duration;
 
+use crossterm::event::{self, Event};
 use crossterm::terminal::{EnterAlternateScreen, LeaveAlternateScreen, disable_raw_mode, enable_raw_mode};
 use crossterm::{cursor, execute};
 use ratatui::Terminal;
 use ratatui::backend::CrosstermBackend;
 use ratatui::buffer::Buffer;
+use rustix::event::{PollFd, PollFlags, poll};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGTSTP};
 
 static TAKEN: AtomicBool = AtomicBool::new(false);
@@ -16,6 +21,7 @@ static TAKEN: AtomicBool = AtomicBool::new(false);
 pub(crate) struct Screen {
     terminal: Terminal<CrosstermBackend<Stdout>>,
     told_to_end: Arc<AtomicBool>,
+    keyboard: File,
 }
 
 impl Screen {
@@ -29,7 +35,11 @@ impl Screen {
                 print(panic);
             }));
         });
-        let screen = Self { terminal: Terminal::new(CrosstermBackend::new(stdout()))?, told_to_end: Arc::default() };
+        // The one that crossterm reads.
+        let keyboard =
+            if stdin().is_terminal() { stdin().as_fd().try_clone_to_owned()?.into() } else { File::open("/dev/tty")? };
+        let screen =
+            Self { keyboard, terminal: Terminal::new(CrosstermBackend::new(stdout()))?, told_to_end: Arc::default() };
         for signal in [SIGTERM, SIGINT, SIGHUP] {
             signal_hook::flag::register(signal, screen.told_to_end.clone())?;
         }
@@ -39,6 +49,23 @@ impl Screen {
 
     pub(crate) fn is_told_to_end(&self) -> bool {
         self.told_to_end.load(SeqCst)
+    }
+
+    /// The waiting is done here, because crossterm cannot tell a closed terminal from a quiet one.
+    pub(crate) fn next_event(&self, patience: Duration) -> io::Result<Option<Event>> {
+        for wait in [Duration::ZERO, patience] {
+            let mut keyboard = [PollFd::new(&self.keyboard, PollFlags::IN)];
+            // A signal cuts it short, which is wanted: it may be a resize.
+            let _ = poll(&mut keyboard, wait.try_into().ok().as_ref());
+            if keyboard[0].revents().intersects(PollFlags::HUP | PollFlags::ERR) {
+                self.told_to_end.store(true, SeqCst);
+                break;
+            }
+            if event::poll(Duration::from_millis(1))? {
+                return event::read().map(Some);
+            }
+        }
+        Ok(None)
     }
 
     pub(crate) fn width(&self) -> u16 {

@@ -145,6 +145,7 @@ fn version_1_opens() {
         "scale",
         "overflows",
         "collectives",
+        "placement",
     ] {
         assert_eq!(report[key], then[key], "{key}");
     }
