@@ -9,15 +9,18 @@ use rankbook_server::checks;
 type Check = (&'static str, bool, Result<String>);
 
 pub fn run(store: Result<Store>) -> Result<()> {
-    let mut all: Vec<Check> =
-        vec![("store", false, store.and_then(|store| check_store(&store))), ("sockets", false, check_sockets())];
-    #[cfg(feature = "kernel")]
-    all.extend([
+    let all: Vec<Check> = vec![
+        ("store", false, store.and_then(|store| check_store(&store))),
+        ("sockets", false, check_sockets()),
+        #[cfg(feature = "kernel")]
         ("toolchain", false, checks::toolchain()),
+        #[cfg(feature = "kernel")]
         ("cache", false, checks::cache()),
+        #[cfg(feature = "kernel")]
         ("devices", false, Ok(checks::devices())),
+        #[cfg(feature = "kernel")]
         ("MPI", true, checks::mpi()),
-    ]);
+    ];
 
     let mut failures = 0;
     for (name, is_optional, found) in all {

@@ -1,7 +1,7 @@
 use std::fs::File;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use rankbook_runs::{Store, export};
 
 #[derive(clap::Args)]
@@ -24,6 +24,12 @@ impl Args {
     pub fn run(self, store: &Store) -> Result<()> {
         let run = store.load(&store.find(&self.run)?)?;
         match (self.format, self.output) {
+            (_, Some(path)) if path.extension().is_some_and(|extension| extension == "rkb") => {
+                bail!(
+                    "{} is named like a sealed run, which CSV must not replace\nhelp: end the name in .csv",
+                    path.display()
+                )
+            }
             (Format::Csv, None) => Ok(export::csv(&run, std::io::stdout().lock())?),
             (Format::Csv, Some(path)) => File::create(&path)
                 .and_then(|file| export::csv(&run, file))

@@ -97,6 +97,9 @@ impl Kernel {
         };
         // Output is lost until the subscription has arrived, which only some output can show.
         loop {
+            if let Some(status) = kernel.process.try_wait()? {
+                bail!("the kernel died as it started ({status})");
+            }
             kernel.shell.send(KernelInfoRequest {}.into()).await?;
             if timeout(Duration::from_millis(100), kernel.iopub.read()).await.is_ok() {
                 return Ok(kernel);
@@ -150,7 +153,7 @@ impl Kernel {
         }
     }
 
-    /// Returns once the kernel has sealed its runs and exited.
+    /// Returns once the kernel has sealed its runs and exited. A signal meanwhile kills it.
     pub async fn stop(mut self, presenter: &mut Presenter) -> Result<()> {
         if self.process.try_wait()?.is_none() {
             let _ = self.control.send(ShutdownRequest { restart: false }.into()).await;
@@ -159,7 +162,12 @@ impl Kernel {
             tokio::select! {
                 biased;
                 Ok(Some(line)) = self.log.next_line() => presenter.log(&line),
-                status = self.process.wait() => return Ok(status.map(drop)?),
+                status = self.process.wait() => match status? {
+                    status if status.success() => return Ok(()),
+                    status => bail!("the kernel died as it stopped ({status}), so its runs may open as crashed"),
+                },
+                _ = self.interrupt.recv() => self.process.start_kill()?,
+                _ = self.terminate.recv() => self.process.start_kill()?,
                 Ok(_) = self.iopub.read() => {}
             }
         }

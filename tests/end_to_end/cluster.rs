@@ -61,7 +61,7 @@ fn ranks_on_two_hosts() {
             "!ip link set a0 down\ntrainer.run(10)?;",
             "!ip link set a0 up\ntrainer.steps()",
             r#":ranks 2 --launcher "mpirun -np 2 --hostfile hosts env OMPI_RANKBOOK_SECRET=$(printf %064d 0)""#,
-            r#":ranks 2 --launcher "mpirun -np 1 --hostfile hosts""#,
+            r#":ranks 2 --launcher "cd . && NP=1 && mpirun -np $NP --hostfile hosts""#,
             r#":ranks 2 --launcher "mpirun -np 3 --hostfile hosts""#,
             r#":ranks 2 --launcher "absent-launcher""#,
             r#":ranks 1 --launcher "mpirun -np 1 --host 10.77.0.2 sh as-other""#,

@@ -39,15 +39,18 @@ pub fn follow_newest(store: Store, directions: Sender<Direction>) -> rankbook_ru
     std::thread::spawn(move || {
         loop {
             let ids = store.ids().unwrap_or_default();
-            let newest =
-                ids.difference(&known).filter_map(|id| store.entry(id).ok()).max_by_key(|entry| entry.header.started);
+            // One that cannot be read is tried again, since it may be in the middle of being copied.
+            let new: Vec<_> =
+                ids.difference(&known).filter_map(|id| Some((id.clone(), store.entry(id).ok()?))).collect();
+            known.extend(new.iter().map(|(id, _)| id.clone()));
+            let newest = new.into_iter().map(|(_, entry)| entry).max_by_key(|entry| entry.header.started);
             if let Some(entry) =
                 newest.filter(|entry| shown.as_ref().is_none_or(|shown| shown.header.started < entry.header.started))
                 && directions.send(Direction::Show(Box::new(shown.insert(entry).clone()))).is_err()
             {
                 return;
             }
-            known.extend(ids);
+
             std::thread::sleep(STORE_POLL);
         }
     });

@@ -29,8 +29,12 @@ pub enum Error {
     #[error("{wanted:?} is the start of several ids: {}\nhelp: give more of the id", .ids.join(", "))]
     Ambiguous { wanted: String, ids: Vec<String> },
 
-    #[error("the run {id} is being recorded on {host}, out of reach\nhelp: look at it there, or wait until it ends")]
-    Elsewhere { id: String, host: String },
+    #[error(
+        "the run {id} is being recorded on {host}, out of reach\n\
+         help: look at it there; or if its kernel is dead, delete {} and it opens as crashed",
+        .address_file.display()
+    )]
+    Elsewhere { id: String, host: String, address_file: PathBuf },
 
     #[error(
         "the run in {} crashed, and its events cannot be read: {why}\nhelp: delete that folder to forget the run",

@@ -60,12 +60,31 @@ impl Ending {
     pub(crate) fn of_new_run() -> Self {
         Self { state: State::Live, reason: None, steps: 0, event_frames: 0 }
     }
+}
 
-    pub(crate) fn count(&mut self, events: &[Event]) {
+/// Counts event frames and steps as they are written.
+pub(crate) struct Tally {
+    pub(crate) event_frames: u64,
+    last_step_by_rank: Vec<u64>,
+}
+
+impl Tally {
+    pub(crate) fn new(header: &Header) -> Self {
+        Self { event_frames: 0, last_step_by_rank: vec![0; header.setup.ranks as usize] }
+    }
+
+    pub(crate) fn count(&mut self, rank: u32, events: &[Event]) {
         self.event_frames += 1;
-        let last_step =
+        let step =
             events.iter().rev().find_map(|event| if let Event::Step(step) = event { Some(step.step) } else { None });
-        self.steps = self.steps.max(last_step.unwrap_or(0));
+        if let Some((last, step)) = self.last_step_by_rank.get_mut(rank as usize).zip(step) {
+            *last = step;
+        }
+    }
+
+    pub(crate) fn ending(&self, state: State, reason: Option<String>) -> Ending {
+        let steps = self.last_step_by_rank.iter().copied().min().unwrap_or(0);
+        Ending { state, reason, steps, event_frames: self.event_frames }
     }
 }
 

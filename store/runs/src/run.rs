@@ -69,16 +69,14 @@ impl Run {
         self.loss.len()
     }
 
-    /// The last step. In a live run it is the last that every rank has reported, so that its figures are final.
+    /// The last step that every rank has reported. Of a later one some figures are unknown, such as whether it updated.
     pub fn steps(&self) -> u64 {
-        match self.state {
-            State::Live => self.timing.last_whole_step(),
-            _ => self.loss.iter().map(Series::last_step).max().unwrap_or(0),
-        }
+        self.loss.iter().map(Series::last_step).min().unwrap_or(0)
     }
 
+    /// A step whose decision was not recorded does not count.
     pub fn updates_until(&self, step: u64) -> u64 {
-        step.saturating_sub(self.overflows_in(1..=step).len() as u64)
+        self.lr.values(1..=step).len().saturating_sub(self.overflows_in(1..=step).len()) as u64
     }
 
     pub fn overflows_in(&self, steps: RangeInclusive<u64>) -> &[Overflow] {

@@ -83,8 +83,16 @@ impl Store {
         if ids.contains(wanted) {
             return self.entry(wanted);
         }
-        let Listing { runs, unreadable } = self.list()?;
-        if let Some(entry) = runs.iter().find(|entry| wanted == "latest" || entry.header.setup.name == wanted) {
+        let Listing { runs, mut unreadable } = self.list()?;
+        let is_wanted = |header: &Header| [&header.setup.name, &header.id, "latest"].contains(&wanted);
+        let found = runs.iter().find(|entry| is_wanted(&entry.header));
+        // An older run must not stand in for a damaged one unnoticed.
+        let is_better =
+            |header: Header| is_wanted(&header) && found.is_none_or(|found| found.header.started < header.started);
+        if let Some(index) = unreadable.iter().position(|error| header_of_damaged(error).is_some_and(is_better)) {
+            return Err(unreadable.swap_remove(index));
+        }
+        if let Some(entry) = found {
             return Ok(entry.clone());
         }
         let begun: Vec<_> = ids.into_iter().filter(|id| !wanted.is_empty() && id.starts_with(wanted)).collect();
@@ -153,6 +161,11 @@ impl Store {
         let why = said.lines().find(|line| !line.is_empty()).map_or(output.status.to_string(), str::to_owned);
         Err(Error::Unsalvageable { path: folder.to_owned(), why })
     }
+}
+
+fn header_of_damaged(error: &Error) -> Option<Header> {
+    let Error::Damaged { path, .. } = error else { return None };
+    Reader::new(std::fs::File::open(path).ok()?, path).opening().ok()
 }
 
 fn sealed_entry(path: PathBuf) -> Result<Entry> {

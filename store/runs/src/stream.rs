@@ -9,7 +9,7 @@ use rankbook_events::Event;
 use crate::error::During;
 use crate::format::{Frame, Reader};
 use crate::live::{Contact, LiveFolder, Request};
-use crate::{Ending, Entry, Error, Header, Result, Run, State, Store};
+use crate::{Ending, Entry, Header, Result, Run, State, Store};
 
 /// A writer's socket closes a moment before its lock is released.
 const RECONNECT_TIME: Duration = Duration::from_secs(1);
@@ -61,6 +61,7 @@ impl Stream {
 
     /// The next update. For a live run this waits, and goes on in the sealed file once the writer is gone.
     pub fn read(&mut self) -> Result<Update> {
+        let mut reconnects = 0;
         loop {
             let Source { reader, live, event_frames } = &mut self.source;
             let offset = reader.offset();
@@ -81,7 +82,11 @@ impl Stream {
                     return Ok(Update::CaughtUp(ending));
                 }
                 Ok(_) => return Err(reader.damaged("a frame is missing or out of place")),
-                Err(_) if *live => self.source = Source::open(&self.store, &self.store.entry(&self.header.id)?)?,
+                // A writer that breaks off at the same frame every time will not get past it.
+                Err(_) if *live && reconnects < 3 => {
+                    reconnects += 1;
+                    self.source = Source::open(&self.store, &self.store.entry(&self.header.id)?)?;
+                }
                 Err(error) => return Err(error),
             }
         }
@@ -99,10 +104,7 @@ impl Source {
             std::thread::sleep(Duration::from_millis(20));
             entry = store.entry(&entry.header.id)?;
             if overdue && entry.ending.state == State::Live {
-                return Err(Error::Elsewhere {
-                    id: entry.header.id,
-                    host: LiveFolder::read(&entry.path)?.address.host,
-                });
+                return Err(LiveFolder::read(&entry.path)?.out_of_reach());
             }
         }
         Self::begin(Box::new(File::open(&entry.path).during("open", &entry.path)?), &entry, false)

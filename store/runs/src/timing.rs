@@ -44,11 +44,6 @@ struct OpenStep {
 }
 
 impl Timing {
-    /// The last step that every rank has reported.
-    pub fn last_whole_step(&self) -> u64 {
-        self.step_us.last_step()
-    }
-
     /// When a replay at 1× reaches the end of `step`.
     pub fn replay_us(&self, step: u64) -> u64 {
         self.clock[..self.clock.partition_point(|&(known, _)| known <= step)].last().map_or(0, |&(_, time)| time)

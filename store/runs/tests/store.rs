@@ -96,7 +96,8 @@ fn a_live_run_of_another_host_is_left_alone() {
     std::fs::write(&address, r#"{"host": "another-host", "pid": 1, "socket": "/absent"}"#).unwrap();
     assert_eq!(store.find("latest").unwrap().ending.state, State::Live);
     assert!(matches!(load(&store, "latest"), Err(Error::Elsewhere { host, .. }) if host == "another-host"));
-    assert!(address.exists());
+    std::fs::remove_file(address).unwrap();
+    assert_eq!(load(&store, "latest").unwrap().state, State::Crashed);
 }
 
 #[test]
@@ -114,6 +115,38 @@ fn a_name_finds_its_newest_run_and_a_bad_file_hides_no_other() {
     assert!(matches!(store.find("other"), Err(Error::NoSuchRun { .. })));
     let listing = store.list().unwrap();
     assert_eq!((listing.runs.len(), listing.unreadable.len()), (2, 2));
+}
+
+#[test]
+fn a_damaged_run_is_not_passed_over_for_an_older_one() {
+    let (_folder, store) = new_store();
+    let [_, newest] =
+        [1, 2].map(|steps| record(&store, &Fixture::healthy(1, steps)).seal(State::Finished, None).unwrap());
+    let file = std::fs::File::options().write(true).open(newest).unwrap();
+    file.set_len(file.metadata().unwrap().len() - 10).unwrap();
+    assert!(["latest", "digits"].iter().all(|wanted| matches!(store.find(wanted), Err(Error::Damaged { .. }))));
+}
+
+#[test]
+fn a_crashed_run_ends_at_the_last_step_that_every_rank_reported() {
+    let (_folder, store) = new_store();
+    let (fixture, mut writer) = (eventful(), Writer::create(&store, eventful().setup).unwrap());
+    // Rank 0's word that step 5 was skipped never arrives.
+    let arrived = fixture.updates().enumerate().filter(|(index, (rank, _))| *rank == 1 || *index < 8);
+    arrived.for_each(|(_, (rank, events))| writer.append(rank as u32, events).unwrap());
+    drop(writer);
+    let run = load(&store, "latest").unwrap();
+    assert_eq!((store.find("latest").unwrap().ending.steps, run.steps(), run.updates_until(20)), (4, 4, 4));
+}
+
+#[test]
+fn a_database_that_cannot_be_read_is_kept() {
+    let (_folder, store) = new_store();
+    let id = record(&store, &eventful()).id().to_owned();
+    let database = store.path().join(format!("{id}.live/db/db"));
+    std::fs::remove_file(&database).and_then(|()| std::fs::write(&database, vec![0x5a; 1 << 20])).unwrap();
+    assert!(load(&store, "latest").unwrap().reason.unwrap().contains("its database is kept in"));
+    assert!(store.path().join(format!("{id}.damaged/db/db")).exists());
 }
 
 const VERSION_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/version-1.rkb");

@@ -114,7 +114,7 @@ fn draw_side(scene: &Scene<'_>, side: Rect, buffer: &mut Buffer) {
         if skipped {
             ("update".to_owned(), "skipped".to_owned(), scene.theme.alarm())
         } else {
-            ("update".to_owned(), "applied".to_owned(), Style::new())
+            ("update".to_owned(), run.lr.at(scene.cursor).map_or("-", |_| "applied").to_owned(), Style::new())
         },
     ];
     pairs.extend(

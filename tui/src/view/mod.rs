@@ -152,13 +152,15 @@ fn readout(scene: &Scene<'_>) -> String {
     let overflow = scene.run.overflows_in(scene.cursor..=scene.cursor).first().map(|overflow| {
         format!("skipped: {}, {}", overflow.origin, rankbook_events::RankSet::from(&overflow.ranks[..]))
     });
-    let step = format!("step {}", text::count(scene.cursor));
-    [step]
-        .into_iter()
-        .chain(losses)
-        .chain(overflow.or_else(|| scale::summary(scene).map(|scale| format!("scale {scale}"))))
-        .collect::<Vec<_>>()
-        .join("  ")
+    let last = overflow.or_else(|| scale::summary(scene).map(|scale| format!("scale {scale}"))).unwrap_or_default();
+    let mut line = format!("step {}  ", text::count(scene.cursor));
+    // Whole ranks are left out, since a cut one could be read as another's.
+    for loss in losses {
+        if paint::width_of(&format!("{line}{loss}  {last}")) < scene.axis.columns + LABELS {
+            line += &format!("{loss}  ");
+        }
+    }
+    line + &last
 }
 
 fn draw_as_text(scene: &Scene<'_>, buffer: &mut Buffer) {

@@ -86,6 +86,9 @@ fn dial(kernel_host: &str, addresses: &[SocketAddr]) -> Result<(Incoming, Outgoi
         match TcpStream::connect_timeout(address, CONNECT_PATIENCE).map(|socket| handshake(socket, secret, End::Agent))
         {
             Ok(Ok(link)) => return Ok(link),
+            Ok(Err(error)) if error.kind() == std::io::ErrorKind::WouldBlock => {
+                failures += &format!("  {address}: it does not answer\n")
+            }
             Ok(Err(_)) => failures += &format!("  {address}: it does not share this rank's secret\n"),
             Err(error) => failures += &format!("  {address}: {error}\n"),
         }

@@ -25,6 +25,9 @@ const STRAGGLER_PATIENCE: Duration = Duration::from_secs(60);
 const SAY_WAITING_AFTER: Duration = Duration::from_secs(10);
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 const LINES_KEPT: usize = 25;
+/// Ends the launcher's process group when the kernel's end of standard input closes, so that a job that is still in a
+/// queue does not outlive a killed kernel. The trap makes the shell wait for the launcher to clean up.
+const WATCHDOG: &str = "exec 3<&0 < /dev/null; (read -r _ <&3; kill -TERM 0) > /dev/null 2>&1 & exec 3<&-; trap : TERM";
 
 pub(crate) struct Launcher {
     /// Reaped only on drop, so that its number cannot pass to another process meanwhile.
@@ -95,7 +98,7 @@ impl Launcher {
         let (output, their_output) = std::io::pipe()?;
         // Through a shell, so that the user's quotes and variables, such as $SLURM_NTASKS, work.
         let mut shell = Command::new("sh");
-        shell.arg("-c").arg(format!("exec {command} \"$@\"")).arg("launcher").arg(program);
+        shell.arg("-c").arg(format!("{WATCHDOG}\n{command} \"$@\"")).arg("launcher").arg(program);
         shell.args(["internal", "agent", &rankbook_runs::host_name()]).args(addresses.iter().map(ToString::to_string));
         shell.env(SECRET_VARIABLE, secret.to_text()).process_group(0);
         // Or else Open MPI ends the job when one agent exits, and buries a dead rank's last words under a backtrace.
@@ -103,7 +106,7 @@ impl Launcher {
             shell.env(name, std::env::var_os(name).unwrap_or(default.into()));
         }
         let child = shell
-            .stdin(Stdio::null())
+            .stdin(Stdio::piped())
             .stdout(their_output.try_clone()?)
             .stderr(their_output)
             .spawn()

@@ -19,7 +19,7 @@ pub use writer::Writer;
 
 use crate::error::During;
 use crate::format::Reader;
-use crate::{Header, Result, host_name};
+use crate::{Error, Header, Result, host_name};
 
 const HEADER_FILE: &str = "header";
 const ADDRESS_FILE: &str = "writer.json";
@@ -35,8 +35,8 @@ pub(crate) enum Request {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Address {
-    pub(crate) host: String,
+struct Address {
+    host: String,
     pid: u32,
     socket: PathBuf,
 }
@@ -51,27 +51,33 @@ pub(crate) enum Contact {
 pub(crate) struct LiveFolder {
     pub(crate) path: PathBuf,
     pub(crate) header: Header,
-    pub(crate) address: Address,
+    /// Deleting it is how a user says that a writer on another host is dead.
+    address: Option<Address>,
 }
 
 impl LiveFolder {
     pub(crate) fn read(path: &Path) -> Result<Self> {
         let (header_file, address_file) = (path.join(HEADER_FILE), path.join(ADDRESS_FILE));
         let header = Reader::new(File::open(&header_file).during("open", &header_file)?, &header_file).opening()?;
-        let address = std::fs::read(&address_file).during("read", &address_file)?;
-        Ok(Self {
-            path: path.to_owned(),
-            header,
-            address: serde_json::from_slice(&address).during("read", &address_file)?,
-        })
+        let address = match std::fs::read(&address_file) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => None,
+            bytes => Some(serde_json::from_slice(&bytes.during("read", &address_file)?).during("read", &address_file)?),
+        };
+        Ok(Self { path: path.to_owned(), header, address })
+    }
+
+    pub(crate) fn out_of_reach(self) -> Error {
+        let host = self.address.map(|address| address.host).unwrap_or_default();
+        Error::Elsewhere { id: self.header.id, host, address_file: self.path.join(ADDRESS_FILE) }
     }
 
     pub(crate) fn contact(&self, request: Request) -> Contact {
-        if self.address.host != host_name() {
+        let Some(address) = &self.address else { return Contact::Dead };
+        if address.host != host_name() {
             return Contact::OutOfReach;
         }
         let connect = || {
-            let mut socket = UnixStream::connect(&self.address.socket)?;
+            let mut socket = UnixStream::connect(&address.socket)?;
             // A stopped kernel accepts a connection and never answers.
             socket.set_read_timeout(Some(Duration::from_secs(5)))?;
             socket.write_all(&[request as u8]).map(|()| socket)

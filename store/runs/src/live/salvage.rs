@@ -5,10 +5,11 @@ use std::{fs, io};
 
 use super::{DATABASE, LiveFolder, open_database, sealed_path};
 use crate::error::During;
-use crate::format::{self, Frame, Reader};
-use crate::{Ending, Result, State, socket_dir};
+use crate::format::{self, Frame, Reader, Tally};
+use crate::{Result, State, socket_dir};
 
-/// Seals the frames up to the first that is absent or damaged, as a crashed run, and removes the folder.
+/// Seals the frames up to the first that is absent or damaged, as a crashed run, and removes the folder if
+/// those were all.
 ///
 /// sled rewrites a database as it opens it, and may panic on a damaged one. So this works on a copy, and a program
 /// that must survive calls it in a child process.
@@ -26,21 +27,26 @@ pub fn salvage(folder: &Path) -> Result<()> {
     if sealed_path(folder).exists() {
         return Ok(());
     }
+    let (aside, mut is_whole) = (folder.with_extension("damaged"), true);
     format::seal(&sealed_path(folder), &live.header, |out| {
-        let mut ending =
-            Ending { state: State::Crashed, reason: Some("its kernel died".to_owned()), ..Ending::of_new_run() };
-        while let Ok(Some(bytes)) = database.get(ending.event_frames.to_be_bytes())
-            && let Ok(Frame::Events { events, .. }) = Reader::new(&*bytes, folder).frame()
+        let mut tally = Tally::new(&live.header);
+        while let Ok(Some(bytes)) = database.get(tally.event_frames.to_be_bytes())
+            && let Ok(Frame::Events { rank, events }) = Reader::new(&*bytes, folder).frame()
         {
             out.write_all(&bytes)?;
-            ending.count(&events);
+            tally.count(rank, &events);
         }
-        Ok(ending)
+        // sled opens a ruined database as an empty one, with no error.
+        is_whole = tally.event_frames > 0 && database.range(tally.event_frames.to_be_bytes()..).next().is_none();
+        let kept = format!("; some events may be unreadable, so its database is kept in {}", aside.display());
+        Ok(tally.ending(State::Crashed, Some(format!("its kernel died{}", if is_whole { "" } else { &kept }))))
     })?;
-    if socket_dir().is_ok_and(|own| live.address.socket.parent() == Some(&own)) {
-        let _ = fs::remove_file(&live.address.socket);
+    if let Some(address) =
+        live.address.filter(|address| socket_dir().is_ok_and(|own| address.socket.parent() == Some(&own)))
+    {
+        let _ = fs::remove_file(address.socket);
     }
-    let _ = fs::remove_dir_all(folder);
+    let _ = if is_whole { fs::remove_dir_all(folder) } else { fs::rename(folder, aside) };
     Ok(())
 }
 

@@ -12,8 +12,8 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use rankbook_events::Event;
 
 use super::Request;
-use crate::format::{self, Frame};
-use crate::{Ending, Header};
+use crate::format::{self, Frame, Tally};
+use crate::{Ending, Header, State};
 
 pub(super) struct Feed {
     pub(super) header: Header,
@@ -24,31 +24,27 @@ pub(super) struct Feed {
 }
 
 struct Tail {
-    progress: Ending,
+    tally: Tally,
     closed: bool,
 }
 
 impl Feed {
     pub(super) fn new(header: Header, database: sled::Db) -> Self {
-        Self {
-            header,
-            database,
-            tail: Mutex::new(Tail { progress: Ending::of_new_run(), closed: false }),
-            changed: Condvar::new(),
-        }
+        let tail = Mutex::new(Tail { tally: Tally::new(&header), closed: false });
+        Self { header, database, tail, changed: Condvar::new() }
     }
 
     pub(super) fn progress(&self) -> Ending {
-        self.tail().progress.clone()
+        self.tail().tally.ending(State::Live, None)
     }
 
     /// Only the writer calls this.
     pub(super) fn append(&self, rank: u32, events: Vec<Event>) -> io::Result<()> {
-        let mut progress = self.progress();
-        let key = progress.event_frames.to_be_bytes();
-        progress.count(&events);
-        self.database.insert(key, Frame::Events { rank, events }.encode()?)?;
-        self.tail().progress = progress;
+        let (key, frame) = (self.tail().tally.event_frames.to_be_bytes(), Frame::Events { rank, events });
+        self.database.insert(key, frame.encode()?)?;
+        if let Frame::Events { events, .. } = &frame {
+            self.tail().tally.count(rank, events);
+        }
         self.changed.notify_all();
         Ok(())
     }
@@ -89,8 +85,8 @@ impl Feed {
 
     fn wait_for_more_than(&self, frames: u64) -> Option<u64> {
         let tail =
-            self.changed.wait_while(self.tail(), |tail| !tail.closed && tail.progress.event_frames == frames).ok()?;
-        (!tail.closed).then_some(tail.progress.event_frames)
+            self.changed.wait_while(self.tail(), |tail| !tail.closed && tail.tally.event_frames == frames).ok()?;
+        (!tail.closed).then_some(tail.tally.event_frames)
     }
 }
 
