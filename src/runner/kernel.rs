@@ -42,7 +42,8 @@ impl Kernel {
     pub async fn start(notebook: &Path, store: &Store, ranks: Option<usize>) -> Result<Self> {
         let sockets = tempfile::Builder::new().prefix("run-").tempdir_in(rankbook_runs::socket_dir()?)?;
         let connection = json!({
-            "transport": "ipc", "ip": sockets.path().join("kernel"), "key": uuid::Uuid::new_v4(), "signature_scheme": "hmac-sha256",
+            "transport": "ipc", "ip": sockets.path().join("kernel"), "key": uuid::Uuid::new_v4(),
+            "signature_scheme": "hmac-sha256",
             "shell_port": 1, "iopub_port": 2, "stdin_port": 3, "control_port": 4, "hb_port": 5,
         });
         let file = sockets.path().join("connection.json");

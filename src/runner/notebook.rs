@@ -31,11 +31,13 @@ impl Notebook {
             Some(4) if json["cells"].is_array() => {}
             None | Some(4) => {
                 bail!(
-                    "{name} is not a Jupyter notebook: it needs a whole number as `nbformat`, and a list of `cells`\n{HELP}"
+                    "{name} is not a Jupyter notebook: it needs a whole number as `nbformat`, and a list of \
+                     `cells`\n{HELP}"
                 )
             }
             Some(other) => bail!(
-                "{name} has version {other} of the notebook format, but rankbook reads version 4\nhelp: save it again in Jupyter"
+                "{name} has version {other} of the notebook format, but rankbook reads version 4\n\
+                 help: save it again in Jupyter"
             ),
         }
         if let Some(language) = json["metadata"]["kernelspec"]["language"]
@@ -43,7 +45,8 @@ impl Notebook {
             .filter(|language| !language.trim().eq_ignore_ascii_case("rust"))
         {
             bail!(
-                "{name} is a {} notebook, but rankbook runs Rust\nhelp: in Jupyter, change its kernel to Rust (rankbook)",
+                "{name} is a {} notebook, but rankbook runs Rust\n\
+                 help: in Jupyter, change its kernel to Rust (rankbook)",
                 language.escape_debug()
             );
         }
@@ -54,7 +57,8 @@ impl Notebook {
                     (cell["outputs"], cell["execution_count"]) = (json!([]), Value::Null)
                 }
                 _ => bail!(
-                    "{name} is damaged: entry {number} of `cells` needs a `cell_type` of code, markdown or raw, and text as its `source`"
+                    "{name} is damaged: entry {number} of `cells` needs a `cell_type` of code, markdown or raw, \
+                     and text as its `source`"
                 ),
             }
         }

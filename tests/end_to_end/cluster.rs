@@ -57,7 +57,8 @@ fn ranks_on_two_hosts() {
     cells.extend(
         [
             "assert!(rank() == 0, \"far away\");\nworld().barrier()?;",
-            "let view = Tensor::new(&[[1_u8, 2], [3, 4]], &device())?.t()?;\nworld().all_to_all(&view)?.to_vec2::<u8>()?",
+            "let view = Tensor::new(&[[1_u8, 2], [3, 4]], \
+             &device())?.t()?;\nworld().all_to_all(&view)?.to_vec2::<u8>()?",
             "!ip link set a0 down\ntrainer.run(10)?;",
             "!ip link set a0 up\ntrainer.steps()",
             r#":ranks 2 --launcher "mpirun -np 2 --hostfile hosts env OMPI_RANKBOOK_SECRET=$(printf %064d 0)""#,

@@ -119,7 +119,8 @@ impl fmt::Display for LossScale {
             Scaling::Fixed => write!(f, "fixed at {initial}"),
             Scaling::Dynamic => write!(
                 f,
-                "dynamic from {initial}, x{growth_factor} after {growth_interval} clean steps, x{backoff_factor} at an overflow, min {min}"
+                "dynamic from {initial}, x{growth_factor} after {growth_interval} clean steps, \
+                 x{backoff_factor} at an overflow, min {min}"
             ),
         }
     }

@@ -64,7 +64,9 @@ mod tests {
     use crate::FromRank;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+        })]
 
         #[test]
         fn messages_come_back_in_order_and_a_cut_one_is_an_error(texts: Vec<String>, cut in 1_usize..5) {

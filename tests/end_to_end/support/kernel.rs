@@ -52,7 +52,8 @@ impl Kernel {
             .map(|()| TcpListener::bind("127.0.0.1:0").unwrap())
             .map(|listener| listener.local_addr().unwrap().port());
         let connection = json!({
-            "transport": "tcp", "ip": "127.0.0.1", "key": "secret", "signature_scheme": "hmac-sha256", "shell_port": ports[0],
+            "transport": "tcp", "ip": "127.0.0.1", "key": "secret",
+            "signature_scheme": "hmac-sha256", "shell_port": ports[0],
             "iopub_port": ports[1], "stdin_port": ports[2], "control_port": ports[3], "hb_port": ports[4],
         });
         std::fs::write(sandbox.path("connection.json"), connection.to_string()).unwrap();

@@ -52,7 +52,8 @@ impl<'a> Exchange<'a> {
         )?;
         if let Some((member, _)) = received.others().find(|(_, theirs)| theirs[..8] != own[..8]) {
             return Err(Error::Backend(format!(
-                "rank {} is in a call of another group than this {}\nhelp: make the same calls in the same order on every rank",
+                "rank {} is in a call of another group than this {}\n\
+                 help: make the same calls in the same order on every rank",
                 self.group.members()[member],
                 self.call
             )));

@@ -40,7 +40,8 @@ impl Mpi {
         let unusable = |error: libloading::Error| {
             let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
             Error::Backend(format!(
-                "cannot use Open MPI: {cause}\nhelp: install Open MPI on every host, or put {LIBRARY} on LD_LIBRARY_PATH"
+                "cannot use Open MPI: {cause}\n\
+                 help: install Open MPI on every host, or put {LIBRARY} on LD_LIBRARY_PATH"
             ))
         };
         // SAFETY: loading MPI runs nothing that has preconditions. Its plug-ins need its symbols to be global.

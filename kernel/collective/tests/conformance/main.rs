@@ -85,7 +85,9 @@ fn open_mpi_conforms() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+    })]
 
     #[test]
     fn any_size_on_any_number_of_ranks(size in 1_usize..=8, block in prop_oneof![0_usize..40, 1_000_usize..140_000]) {

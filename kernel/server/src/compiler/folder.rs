@@ -225,7 +225,8 @@ impl BuildFolder {
         if !cargo.wait()?.success() {
             bail!(
                 "cargo could not build the rank runtime in {}\n{}\n\
-                 help: the first build needs the crates registry and 1 GiB of disk; it goes on from here when you try again",
+                 help: the first build needs the crates registry and 1 GiB of disk; it goes on from here when \
+                 you try again",
                 self.path.display(),
                 log[log.len().saturating_sub(30)..].join("\n")
             );

@@ -101,7 +101,10 @@ fn output(shown: Shown, count: u64) -> (&'static str, Value) {
         }
         Shown::Progress { id, first, line, complete } => (
             if first { "display_data" } else { "update_display_data" },
-            json!({ "data": plain(line), "metadata": { "rankbook": { "complete": complete } }, "transient": { "display_id": id } }),
+            json!({
+                "data": plain(line), "metadata": { "rankbook": { "complete": complete } },
+                "transient": { "display_id": id },
+            }),
         ),
         Shown::RunStarted { id, name } => {
             let line =

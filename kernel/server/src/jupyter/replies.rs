@@ -27,7 +27,10 @@ pub(super) fn content_for(request: &JupyterMessage) -> Value {
         Content::CommInfoRequest(_) => json!({ "status": "ok", "comms": {} }),
         // The protocol's ways of saying that a kernel has nothing to offer.
         Content::CompleteRequest(request) => {
-            json!({ "status": "ok", "matches": [], "cursor_start": request.cursor_pos, "cursor_end": request.cursor_pos, "metadata": {} })
+            json!({
+                "status": "ok", "matches": [], "cursor_start": request.cursor_pos,
+                "cursor_end": request.cursor_pos, "metadata": {},
+            })
         }
         Content::InspectRequest(_) => json!({ "status": "ok", "found": false, "data": {}, "metadata": {} }),
         Content::HistoryRequest(_) => json!({ "status": "ok", "history": [] }),

@@ -95,7 +95,8 @@ fn dial(kernel_host: &str, addresses: &[SocketAddr]) -> Result<(Incoming, Outgoi
     }
     bail!(
         "cannot join the kernel on {kernel_host}\n{failures}\
-         help: the launcher must pass on {SECRET_VARIABLE} unchanged, and RANKBOOK_ADDRESS can name an address that this host reaches"
+         help: the launcher must pass on {SECRET_VARIABLE} unchanged, and RANKBOOK_ADDRESS can name an address \
+         that this host reaches"
     )
 }
 

@@ -188,7 +188,8 @@ fn check_hello(
     }
     if *size != wanted || *rank >= wanted {
         bail!(
-            "the launcher started a job of {size}, but {wanted} ranks are wanted\nhelp: give it the same number, as with `-np {wanted}`"
+            "the launcher started a job of {size}, but {wanted} ranks are wanted\n\
+             help: give it the same number, as with `-np {wanted}`"
         );
     }
     match joined.get(rank) {

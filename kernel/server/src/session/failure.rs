@@ -74,7 +74,8 @@ pub(super) fn what_survives(lost_variables: &BTreeSet<String>, ranks: Option<&Ra
     }
     if !lost_ranks.is_empty() {
         text += &format!(
-            "\nhelp: cells now run without {lost_ranks}, so save with Trainer::latest()?.params().save(path)?, and then :restart"
+            "\nhelp: cells now run without {lost_ranks}, so save with Trainer::latest()?.params().save(path)?, \
+             and then :restart"
         );
     }
     launcher + &text

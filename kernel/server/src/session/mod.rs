@@ -104,11 +104,15 @@ impl State {
     }
 
     fn size(&self) -> Result<usize, CellError> {
-        match (self.forced_size.or(self.chosen.as_ref().map(|chosen| chosen.size)), std::env::var("RANKBOOK_RANKS").unwrap_or_default().trim()) {
+        let given = self.forced_size.or(self.chosen.as_ref().map(|chosen| chosen.size));
+        match (given, std::env::var("RANKBOOK_RANKS").unwrap_or_default().trim()) {
             (Some(size), _) => Ok(size),
             (None, "") => Ok(DEFAULT_RANKS),
             (None, text) => text.parse().ok().filter(|size| (1..=MAX_RANKS).contains(size)).ok_or_else(|| {
-                CellError::command(format!("RANKBOOK_RANKS is {text:?}, but it must be a number from 1 to {MAX_RANKS}\nhelp: `:ranks N` overrides it"))
+                CellError::command(format!(
+                    "RANKBOOK_RANKS is {text:?}, but it must be a number from 1 to {MAX_RANKS}\n\
+                     help: `:ranks N` overrides it"
+                ))
             }),
         }
     }

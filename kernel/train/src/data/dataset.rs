@@ -29,7 +29,8 @@ impl Dataset {
             }
             if let Some((first, other)) = checked.first().filter(|(_, other)| other.dims()[0] != rows) {
                 refuse!(
-                    "Dataset: the column {name:?} has {rows} rows and {first:?} has {}, but all must have the same number",
+                    "Dataset: the column {name:?} has {rows} rows and {first:?} has {}, but all must have the \
+                     same number",
                     other.dims()[0]
                 );
             }

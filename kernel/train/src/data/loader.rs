@@ -47,7 +47,8 @@ impl Loader {
                 sizes => sizes,
             };
             refuse!(
-                "Loader: global_batch is {global}, but it must be a multiple of the number of ranks, {ranks}; use {cure}"
+                "Loader: global_batch is {global}, but it must be a multiple of the number of ranks, {ranks}; \
+                 use {cure}"
             );
         }
         if u32::try_from(rows).is_err() {

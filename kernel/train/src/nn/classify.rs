@@ -19,7 +19,8 @@ pub fn accuracy(logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
 fn as_rows(function: &str, logits: &Tensor, labels: &Tensor) -> Result<(Tensor, Tensor)> {
     let Some((&classes, _)) = logits.dims().split_last().filter(|(_, rows)| *rows == labels.dims()) else {
         refuse!(
-            "{function}: the logits have the shape {:?} and the labels {:?}, but the labels' must be the logits' without its last dimension",
+            "{function}: the logits have the shape {:?} and the labels {:?}, but the labels' must be the \
+             logits' without its last dimension",
             logits.dims(),
             labels.dims()
         );

@@ -17,7 +17,8 @@ impl SimpleBackend for Source {
             if parameter.dims() != shape.dims() {
                 refuse!(
                     "the parameter {name} has the shape {:?}, but a model asks for {:?}\n\
-                     help: build another model from a new Params, or under a prefix such as params.builder().pp(\"second\")",
+                     help: build another model from a new Params, or under a prefix such as \
+                     params.builder().pp(\"second\")",
                     parameter.dims(),
                     shape.dims()
                 );
@@ -48,7 +49,8 @@ impl SimpleBackend for Source {
 fn node_as(parameter: &Parameter, dtype: DType) -> Result<Tensor> {
     if parameter.node.dtype() != dtype {
         refuse!(
-            "the parameter {} is in use as {}, but a model asks for {}\nhelp: convert it in the forward pass, with to_dtype",
+            "the parameter {} is in use as {}, but a model asks for {}\n\
+             help: convert it in the forward pass, with to_dtype",
             parameter.name,
             parameter.node.dtype().as_str(),
             dtype.as_str()

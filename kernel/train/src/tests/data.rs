@@ -9,17 +9,21 @@ fn global_batch(loader: &Loader, ranks: usize, batch: u64) -> Vec<u32> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+    })]
 
     #[test]
     fn an_epoch_has_distinct_rows_and_does_not_depend_on_the_ranks(
-        ranks in 1_usize..6, local in 1_usize..5, batches in 1_usize..6, spare: usize, seed: Option<u64>, epoch in 0_usize..3,
+        ranks in 1_usize..6, local in 1_usize..5, batches in 1_usize..6, spare: usize,
+        seed: Option<u64>, epoch in 0_usize..3,
     ) {
         let global = ranks * local;
         let rows = (global * batches + spare % global) as u32;
         let loader = Loader::new(Dataset::new([("id", Tensor::arange(0, rows, &Device::Cpu)?)])?).global_batch(global);
         let loader = seed.into_iter().fold(loader, Loader::shuffle);
-        let rows_of = |ranks| (0..batches).flat_map(|batch| global_batch(&loader, ranks, (epoch * batches + batch) as u64)).collect::<Vec<_>>();
+        let numbers = (epoch * batches) as u64..((epoch + 1) * batches) as u64;
+        let rows_of = |ranks| numbers.clone().flat_map(|n| global_batch(&loader, ranks, n)).collect::<Vec<_>>();
 
         let mut seen = rows_of(ranks);
         prop_assert_eq!(&seen, &rows_of(1));

@@ -174,7 +174,8 @@ fn agree_on_run(context: &Arc<Context>, setup: &RunSetup, params: &Params) -> Re
         if sides.len() > 1 {
             let sides: String = sides.iter().map(|(ranks, value)| format!("  {ranks}: {value}\n")).collect();
             refuse!(
-                "the ranks disagree on {name}, so their replicas would part\n{sides}help: give every rank the same model and settings"
+                "the ranks disagree on {name}, so their replicas would part\n{sides}help: give every rank the \
+                 same model and settings"
             );
         }
     }

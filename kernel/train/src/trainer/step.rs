@@ -134,7 +134,8 @@ impl Run {
             let buckets = self.plan(machinery, world, &loss)?;
             if !Rc::ptr_eq(planned.get_or_insert_with(|| buckets.clone()), &buckets) {
                 refuse!(
-                    "a parameter was made or frozen between two batches of step {step}; build the whole model before training"
+                    "a parameter was made or frozen between two batches of step {step}; build the whole model \
+                     before training"
                 );
             }
             gradients::backward(
