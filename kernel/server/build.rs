@@ -4,8 +4,10 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-const RUNTIME_CRATES: [&str; 5] =
-    ["store/events", "kernel/wire", "kernel/collective", "kernel/train", "kernel/runtime"];
+const RUNTIME_CRATES: [&str; 6] =
+    ["store/events", "kernel/wire", "kernel/collective", "kernel/cuda", "kernel/train", "kernel/runtime"];
+
+const OTHER_FILES: [&str; 2] = ["kernel/train/data", "kernel/cuda/build.rs"];
 
 fn main() -> io::Result<()> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
@@ -26,7 +28,7 @@ fn main() -> io::Result<()> {
         manifest(format!("{name}/Cargo.toml"), "", |table| table != "[dev-dependencies]")?;
     }
     println!("cargo::rerun-if-changed={}", root.join("Cargo.lock").display());
-    for folder in RUNTIME_CRATES.map(|name| format!("{name}/src")).into_iter().chain(["kernel/train/data".to_owned()]) {
+    for folder in RUNTIME_CRATES.map(|name| format!("{name}/src")).into_iter().chain(OTHER_FILES.map(String::from)) {
         println!("cargo::rerun-if-changed={}", root.join(&folder).display());
         list(&root, folder, &mut files)?;
     }

@@ -17,7 +17,11 @@ pub fn run(store: Result<Store>) -> Result<()> {
         #[cfg(feature = "kernel")]
         ("cache", false, checks::cache()),
         #[cfg(feature = "kernel")]
-        ("devices", false, Ok(checks::devices())),
+        ("devices", false, checks::devices()),
+        #[cfg(feature = "kernel")]
+        ("CUDA", !checks::has_gpus(), checks::cuda()),
+        #[cfg(feature = "kernel")]
+        ("NCCL", !checks::has_gpus(), checks::nccl()),
         #[cfg(feature = "kernel")]
         ("MPI", true, checks::mpi()),
     ];

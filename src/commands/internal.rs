@@ -19,6 +19,8 @@ pub enum Role {
         kernel_host: String,
         addresses: Vec<std::net::SocketAddr>,
     },
+    #[cfg(feature = "kernel")]
+    Gpus,
     Salvage {
         folder: PathBuf,
     },
@@ -33,6 +35,8 @@ impl Role {
             Self::Relay { socket } => Ok(rankbook_server::relay(&socket)?),
             #[cfg(feature = "kernel")]
             Self::Agent { kernel_host, addresses } => rankbook_server::agent(&kernel_host, &addresses),
+            #[cfg(feature = "kernel")]
+            Self::Gpus => rankbook_server::print_visible_gpus(),
             Self::Salvage { folder } => Ok(rankbook_runs::salvage(&folder)?),
         }
     }

@@ -96,7 +96,10 @@ fn ranks_restart_only_when_their_number_changes() {
     let pids = kernel.rank_pids();
     assert_eq!((kernel.ok(":ranks 2").stdout.as_str(), kernel.rank_pids()), ("", pids.clone()));
 
-    assert_eq!(kernel.ok(":ranks 8").stdout, "Started 8 ranks on the CPU, over shared memory. Dropped: t.\n");
+    assert_eq!(
+        kernel.ok(":ranks 8").stdout,
+        "Started 8 ranks on the CPU, over shared memory. No GPU was found.\nDropped: t.\n"
+    );
 
     assert!(!pids.into_iter().any(crate::support::is_running));
     // 20 MB on each rank, many times the shared memory.

@@ -77,7 +77,7 @@ fn ranks_on_two_hosts() {
     command.args(["run", "n.ipynb", "--allow-errors", "--output", "n.ipynb", "--store", "store"]);
     command
         .env("HIDDEN", build_folder.parent().unwrap())
-        .env("CARGO_NET_OFFLINE", "true")
+        .envs([("CARGO_NET_OFFLINE", "true"), ("CUDA_VISIBLE_DEVICES", "")])
         .current_dir(sandbox.path(""));
     let (code, stdout, stderr) = parts(command.output().unwrap());
 

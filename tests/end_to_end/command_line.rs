@@ -14,7 +14,7 @@ fn run_stops_at_the_first_failing_cell_and_still_writes_its_output() {
 
     assert_eq!(code, 1);
     assert!(
-        stdout.ends_with("--ranks 3 overrides `:ranks 2`.\nStarted 3 ranks on the CPU, over shared memory.\n3\n42\n"),
+        stdout.ends_with("--ranks 3 overrides `:ranks 2`.\nStarted 3 ranks on the CPU, over shared memory. No GPU was found.\n3\n42\n"),
         "{stdout}"
     );
     assert_has(&stderr, "rank 2 panicked: assertion failed: rank() < 2\n --> cell 2, line 1\n");

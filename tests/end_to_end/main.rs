@@ -7,6 +7,7 @@ mod cells;
 mod cluster;
 mod command_line;
 mod failures;
+mod gpus;
 mod quickstart;
 mod support;
 mod terminal;

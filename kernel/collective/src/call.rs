@@ -82,6 +82,7 @@ pub struct Call {
     pub element: Element,
     /// The shape of one rank's input.
     pub shape: Vec<usize>,
+    pub on_device: bool,
     /// What rankbook itself makes the call for, such as `trainer.evaluate`. Empty in the user's own calls.
     pub purpose: String,
     /// The training step that the call is a part of.
@@ -90,7 +91,7 @@ pub struct Call {
 
 impl Call {
     pub fn new(op: Op, element: Element, shape: &[usize]) -> Self {
-        Self { op, element, shape: shape.to_vec(), purpose: String::new(), step: None }
+        Self { op, element, shape: shape.to_vec(), on_device: false, purpose: String::new(), step: None }
     }
 
     pub fn barrier() -> Self {
@@ -132,6 +133,9 @@ impl fmt::Display for Call {
         }
         if self.op != Op::Barrier {
             write!(f, " {} {:?}", format!("{:?}", self.element).to_lowercase(), self.shape)?;
+        }
+        if self.on_device {
+            write!(f, " on the GPU")?;
         }
         if !self.purpose.is_empty() {
             write!(f, " for {}", self.purpose)?;

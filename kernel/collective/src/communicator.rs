@@ -6,13 +6,14 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use rankbook_events::{Collective, Lane};
 
 use crate::lane::LaneEnd;
-use crate::{Backend, Buffer, Call, Element, Group, Monitor, Op, Pending, Result};
+use crate::{Backend, Buffer, Call, DeviceBackend, Element, Group, Monitor, Op, Pending, Result, Timing};
 
 pub struct Communicator {
     world: Group,
     backend: &'static str,
     lanes: [LaneEnd; 2],
     monitor: Arc<Monitor>,
+    device: Option<Arc<dyn DeviceBackend>>,
     highest_group: AtomicU32,
 }
 
@@ -29,8 +30,19 @@ impl Communicator {
                 LaneEnd::new(Lane::Buckets, buckets, monitor.clone()),
             ],
             monitor,
+            device: None,
             highest_group: AtomicU32::new(0),
         })
+    }
+
+    /// Lets calls work on device memory too.
+    pub fn with_device<D: DeviceBackend + 'static>(
+        mut self,
+        connect: impl FnOnce(Arc<Monitor>) -> Result<Arc<D>>,
+    ) -> Result<Self> {
+        let device: Arc<dyn DeviceBackend> = connect(self.monitor.clone())?;
+        self.lanes.iter_mut().for_each(|lane| lane.attach(&device));
+        Ok(Self { backend: device.name(), device: Some(device), ..self })
     }
 
     pub fn world(&self) -> &Group {
@@ -46,7 +58,9 @@ impl Communicator {
     }
 
     /// Makes a call and waits for it. Calls that were started on this lane must have been awaited.
-    pub fn run(&self, lane: Lane, group: &Group, call: &Call, buffer: &mut dyn Buffer) -> Result<Collective> {
+    ///
+    /// A call on the device is only queued. Its result can be trusted after [`Communicator::wait_for_device`].
+    pub fn run(&self, lane: Lane, group: &Group, call: &Call, buffer: &mut dyn Buffer) -> Result<Timing> {
         self.lanes[lane as usize].run(group, call, buffer)
     }
 
@@ -55,8 +69,13 @@ impl Communicator {
         self.lanes[lane as usize].start(group.clone(), call, buffer)
     }
 
+    /// Waits until the device is idle, and gives the timings of its calls since the last wait.
+    pub fn wait_for_device(&self) -> Result<Vec<Collective>> {
+        self.device.as_ref().map_or(Ok(Vec::new()), |device| device.wait())
+    }
+
     /// Forms a group of the ranks that give this `color`. It is itself a collective, whose timing is returned.
-    pub fn split(&self, group: &Group, color: i64) -> Result<(Group, Collective)> {
+    pub fn split(&self, group: &Group, color: i64) -> Result<(Group, Timing)> {
         let mut table = vec![[0_i64; 2]; group.size()];
         table[group.rank()] = [color, self.highest_group.load(Ordering::SeqCst).into()];
         let call = Call { purpose: "split".to_owned(), ..Call::new(Op::AllGather, Element::I64, &[2]) };
@@ -70,6 +89,7 @@ impl Communicator {
     ///
     /// Every rank must do this while no rank is in a call, and before any rank makes another.
     pub fn reset(&self) -> Result<()> {
+        self.device.iter().for_each(|device| device.reset());
         self.lanes.iter().try_for_each(LaneEnd::reset)?;
         self.monitor.mend();
         Ok(())

@@ -8,51 +8,76 @@ use std::time::Instant;
 use rankbook_events::{CallId, Collective, Lane};
 
 use crate::monitor::lock;
-use crate::{Backend, Buffer, Call, Error, Group, Memory, Monitor, Result};
+use crate::{Backend, Buffer, Call, DeviceBackend, DeviceCall, Element, Error, Group, Memory, Monitor, Op, Result};
 
 type Job = Box<dyn FnOnce(&mut Runner) + Send>;
+
+/// A call's timing, unless it is still on the device.
+pub type Timing = Option<Collective>;
 
 pub(crate) struct LaneEnd {
     lane: Lane,
     runner: Arc<Mutex<Runner>>,
     monitor: Arc<Monitor>,
+    device: Option<Arc<dyn DeviceBackend>>,
     background: OnceLock<Sender<Job>>,
 }
 
 struct Runner {
     lane: Lane,
     backend: Box<dyn Backend>,
+    device: Option<Arc<dyn DeviceBackend>>,
     monitor: Arc<Monitor>,
     calls_by_group: HashMap<u32, u64>,
 }
 
 impl LaneEnd {
     pub(crate) fn new(lane: Lane, backend: Box<dyn Backend>, monitor: Arc<Monitor>) -> Self {
-        let runner = Runner { lane, backend, monitor: monitor.clone(), calls_by_group: HashMap::new() };
-        Self { lane, runner: Arc::new(Mutex::new(runner)), monitor, background: OnceLock::new() }
+        let runner = Runner { lane, backend, device: None, monitor: monitor.clone(), calls_by_group: HashMap::new() };
+        Self { lane, runner: Arc::new(Mutex::new(runner)), monitor, device: None, background: OnceLock::new() }
     }
 
-    pub(crate) fn run(&self, group: &Group, call: &Call, buffer: &mut dyn Buffer) -> Result<Collective> {
-        self.monitor.note_queued(self.lane);
-        self.monitor.while_blocked(|| lock(&self.runner).run(group, call, buffer))
+    pub(crate) fn attach(&mut self, device: &Arc<dyn DeviceBackend>) {
+        (self.device, lock(&self.runner).device) = (Some(device.clone()), Some(device.clone()));
+    }
+
+    pub(crate) fn run(&self, group: &Group, call: &Call, buffer: &mut dyn Buffer) -> Result<Timing> {
+        let outcome = self.run_here(group, call, buffer);
+        let joined = self.device_of(call).map_or(Ok(()), |device| device.join(self.lane));
+        outcome.and_then(|timing| joined.map(|()| timing))
     }
 
     pub(crate) fn start<B: Buffer + 'static>(&self, group: Group, call: Call, mut buffer: B) -> Pending<B> {
-        self.monitor.note_queued(self.lane);
-        let (done, result) = channel();
-        let job = move |runner: &mut Runner| {
-            let timing = runner.run(&group, &call, &mut buffer);
-            let _ = done.send(timing.map(|timing| (buffer, timing)));
-        };
-        // If the thread is gone the job is dropped, which `Pending::wait` reports.
-        let _ = self.background.get_or_init(|| self.spawn()).send(Box::new(job));
-        Pending { result: Some(result), monitor: self.monitor.clone() }
+        let ((done, result), device) = (channel(), self.device_of(&call).cloned());
+        if device.is_some() {
+            // GPUs can deadlock unless all have their calls queued in one order, which a second thread would upset.
+            let timing = self.run_here(&group, &call, &mut buffer);
+            let _ = done.send((buffer, timing));
+        } else {
+            self.monitor.note_queued(self.lane);
+            let job = move |runner: &mut Runner| {
+                let timing = runner.run(&group, &call, &mut buffer);
+                let _ = done.send((buffer, timing));
+            };
+            // If the thread is gone the job is dropped, which `Pending::wait` reports.
+            let _ = self.background.get_or_init(|| self.spawn()).send(Box::new(job));
+        }
+        Pending { result: Some(result), monitor: self.monitor.clone(), device, lane: self.lane }
     }
 
     pub(crate) fn reset(&self) -> Result<()> {
         let mut runner = lock(&self.runner);
         runner.calls_by_group.clear();
         runner.backend.reset()
+    }
+
+    fn run_here(&self, group: &Group, call: &Call, buffer: &mut dyn Buffer) -> Result<Timing> {
+        self.monitor.note_queued(self.lane);
+        self.monitor.while_blocked(|| lock(&self.runner).run(group, call, buffer))
+    }
+
+    fn device_of(&self, call: &Call) -> Option<&Arc<dyn DeviceBackend>> {
+        self.device.as_ref().filter(|_| call.on_device)
     }
 
     fn spawn(&self) -> Sender<Job> {
@@ -65,68 +90,92 @@ impl LaneEnd {
 }
 
 impl Runner {
-    fn run(&mut self, group: &Group, call: &Call, buffer: &mut dyn Buffer) -> Result<Collective> {
+    fn run(&mut self, group: &Group, call: &Call, buffer: &mut dyn Buffer) -> Result<Timing> {
         let outcome = self.timed(group, call, buffer);
         self.monitor.note_over(self.lane);
         outcome
     }
 
-    fn timed(&mut self, group: &Group, call: &Call, buffer: &mut dyn Buffer) -> Result<Collective> {
+    fn timed(&mut self, group: &Group, call: &Call, buffer: &mut dyn Buffer) -> Result<Timing> {
         call.check(group.size())?;
-        let bytes = call.buffer_bytes(group.size());
-        let began = Instant::now();
+        let (bytes, began) = (call.buffer_bytes(group.size()), Instant::now());
+        let sequence = self.calls_by_group.get(&group.number).map_or(1, |calls| calls + 1);
+        let timing = Collective {
+            step: call.step,
+            op: call.op.kind(),
+            id: CallId { group: group.id(), lane: self.lane, sequence },
+            leader: group.rank() == 0,
+            bytes: bytes as u64,
+            duration_ns: 0,
+        };
         if group.size() > 1 {
             if self.monitor.is_broken() {
-                return Err(Error::Broken);
+                return Err(self.monitor.cause().unwrap_or(Error::Broken));
             }
             self.monitor.note_opened(self.lane, call, began);
-            let outcome = buffer.lend(&mut |memory| {
-                let Memory::Host(host) = &memory;
-                if host.len() != bytes {
-                    let rule = format!("the buffer holds {} bytes, but {call} needs {bytes}", host.len());
-                    return Err(Error::BadArgument { op: call.op.kind(), rule });
-                }
-                self.backend.run(group, call, memory, &self.monitor)
-            });
-
+            let outcome = buffer.lend(&mut |memory| self.transfer(group, call, memory, timing));
             if outcome.as_ref().is_err_and(Error::breaks_the_group) {
                 self.monitor.abort();
             }
             outcome?;
         }
-        let sequence = self.calls_by_group.entry(group.number).or_default();
-        *sequence += 1;
-        Ok(Collective {
-            step: call.step,
-            op: call.op.kind(),
-            id: CallId { group: group.id(), lane: self.lane, sequence: *sequence },
-            leader: group.rank() == 0,
-            bytes: bytes as u64,
-            duration_ns: began.elapsed().as_nanos() as u64,
-        })
+        self.calls_by_group.insert(group.number, sequence);
+        let is_queued = call.on_device && group.size() > 1 && bytes > 0;
+        Ok((!is_queued).then(|| Collective { duration_ns: began.elapsed().as_nanos() as u64, ..timing }))
+    }
+
+    fn transfer(&mut self, group: &Group, call: &Call, memory: Memory<'_>, timing: Collective) -> Result<()> {
+        let (host, monitor, bytes) = (&mut self.backend, &self.monitor, timing.bytes as usize);
+        match (memory, &self.device) {
+            (Memory::Host(values), _) if !call.on_device && values.len() == bytes => {
+                host.run(group, call, values, monitor)
+            }
+            (Memory::Device(span), Some(device)) if call.on_device && span.bytes() == bytes => {
+                // NCCL checks nothing, so the hosts meet first and compare their calls.
+                host.run(group, call, &mut [], monitor)?;
+                let broadcast = &mut |values: &mut [u8]| {
+                    let (op, shape) = (Op::Broadcast { root: 0 }, vec![values.len()]);
+                    let call = Call { op, shape, element: Element::U8, on_device: false, ..call.clone() };
+                    host.run(group, &call, values, monitor)
+                };
+                if bytes == 0 { Ok(()) } else { device.queue(DeviceCall { group, call, span, timing, broadcast }) }
+            }
+            _ => Err(Error::BadArgument { op: call.op.kind(), rule: format!("the buffer does not suit {call}") }),
+        }
     }
 }
 
 /// A call that has been started. Dropping it aborts the call, and the communicator then needs a reset.
 #[must_use]
 pub struct Pending<B> {
-    result: Option<Receiver<Result<(B, Collective)>>>,
+    result: Option<Receiver<(B, Result<Timing>)>>,
     monitor: Arc<Monitor>,
+    device: Option<Arc<dyn DeviceBackend>>,
+    lane: Lane,
 }
 
 impl<B> Pending<B> {
-    pub fn wait(mut self) -> Result<(B, Collective)> {
+    /// For a call on the device, it is the device's later work that waits, and not the host.
+    pub fn wait(mut self) -> Result<(B, Timing)> {
+        self.conclude()
+    }
+
+    /// The buffer is kept until the device can no longer free it ahead of the call.
+    fn conclude(&mut self) -> Result<(B, Timing)> {
         let outcome = self.result.take().and_then(|result| self.monitor.while_blocked(|| result.recv().ok()));
-        outcome.unwrap_or_else(|| Err(Error::Backend("the thread that runs collectives has stopped".to_owned())))
+        let joined = self.device.as_ref().map_or(Ok(()), |device| device.join(self.lane));
+        let (buffer, timing) =
+            outcome.ok_or_else(|| Error::Backend("the thread that runs collectives has stopped".to_owned()))?;
+        timing.and_then(|timing| joined.map(|()| (buffer, timing)))
     }
 }
 
 impl<B> Drop for Pending<B> {
     fn drop(&mut self) {
-        if let Some(result) = self.result.take() {
+        if self.result.is_some() {
             self.monitor.abort();
             // The call must be over before a reset, or it could pair with a later one.
-            let _ = result.recv();
+            let _ = self.conclude();
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Process groups on plain buffers.
 //!
 //! A [`Communicator`] is one rank's end. It checks, times and orders calls, and a [`Backend`] moves the bytes.
+//! Bytes on a GPU are moved by a [`DeviceBackend`], once the ranks have compared the call through the other.
 //! Every call works in place on one buffer that holds the whole array, as NCCL's and MPI's in-place forms do.
 //!
 //! No tensors here: `rankbook-train` lends their memory through [`Buffer`].
@@ -9,6 +10,7 @@ mod backend;
 mod call;
 mod combine;
 mod communicator;
+mod device;
 mod error;
 mod group;
 mod header;
@@ -20,7 +22,8 @@ pub mod shm;
 pub use backend::{Backend, Buffer, Memory};
 pub use call::{Call, Element, Op, Reduce};
 pub use communicator::Communicator;
+pub use device::{DeviceBackend, DeviceCall, DeviceSpan};
 pub use error::{Error, Result};
 pub use group::Group;
-pub use lane::Pending;
+pub use lane::{Pending, Timing};
 pub use monitor::{Departure, Monitor, Stall};

@@ -24,6 +24,8 @@ pub enum Departure {
 #[derive(Default)]
 pub struct Monitor {
     broken: AtomicBool,
+    /// Why it broke, if no call was there to be told.
+    cause: Mutex<Option<Error>>,
     departed: Mutex<BTreeMap<usize, Departure>>,
     activity: Mutex<Activity>,
 }
@@ -37,6 +39,8 @@ struct Activity {
     /// Whether the rank's own work is held up, as it is not by a call that it has only started.
     blocked: bool,
     calls: u64,
+    /// The oldest call that is still on the device, and when it was made.
+    on_device: Option<(Call, Instant)>,
 }
 
 /// A call that is under way.
@@ -65,6 +69,12 @@ impl Monitor {
         self.broken.store(true, Ordering::SeqCst);
     }
 
+    /// Like [`Monitor::abort`], for a failure that is found after its call has returned. The next call gives it.
+    pub fn abort_for(&self, cause: &Error) {
+        *lock(&self.cause) = Some(cause.clone());
+        self.abort();
+    }
+
     /// Whether the communicator needs a reset.
     pub fn is_broken(&self) -> bool {
         self.broken.load(Ordering::SeqCst)
@@ -72,7 +82,21 @@ impl Monitor {
 
     /// The call that this rank is in.
     pub fn open_call(&self) -> Option<Call> {
-        lock(&self.activity).open.iter().flatten().next().map(|stall| stall.call.clone())
+        let activity = lock(&self.activity);
+        let on_host = activity.open.iter().flatten().map(|stall| &stall.call);
+        on_host.chain(activity.on_device.iter().map(|(call, _)| call)).next().cloned()
+    }
+
+    /// The oldest call that is still on the device, and when it was made.
+    pub fn on_device(&self) -> Option<(Call, Instant)> {
+        lock(&self.activity).on_device.clone()
+    }
+
+    pub fn note_on_device(&self, oldest: Option<(&Call, Instant)>) {
+        let known = &mut lock(&self.activity).on_device;
+        if known.as_ref().map(|(_, since)| *since) != oldest.map(|(_, since)| since) {
+            *known = oldest.map(|(call, since)| (call.clone(), since));
+        }
     }
 
     /// The open call, if this rank can do nothing else until it is over.
@@ -111,7 +135,12 @@ impl Monitor {
         }
     }
 
+    pub(crate) fn cause(&self) -> Option<Error> {
+        lock(&self.cause).clone()
+    }
+
     pub(crate) fn mend(&self) {
+        *lock(&self.cause) = None;
         self.broken.store(false, Ordering::SeqCst);
     }
 

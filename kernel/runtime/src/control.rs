@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::channel;
 
-use rankbook_collective::{Departure, Stall, mpi, shm};
+use rankbook_collective::{Departure, Monitor, Stall, mpi, shm};
 use rankbook_events::Placement;
 use rankbook_train::context::Context;
 use rankbook_train::prelude::Device;
@@ -21,7 +21,7 @@ const CELL_STACK_BYTES: usize = 512 << 20;
 pub(crate) fn serve() -> Result<(), Box<dyn Error>> {
     let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-    let ToRank::Join { rank, size, transport } = wire::receive(&socket)? else {
+    let ToRank::Join { rank, size, transport, gpu } = wire::receive(&socket)? else {
         return Err("the kernel did not say Join first".into());
     };
     let communicator = match transport {
@@ -38,8 +38,15 @@ pub(crate) fn serve() -> Result<(), Box<dyn Error>> {
         .into());
     }
 
-    let link = Link::open(socket.try_clone()?, machine::placement(&Device::Cpu))?;
-    let context = Context::new(communicator, Device::Cpu, link.clone());
+    let (communicator, device) = match gpu {
+        None => (communicator, Device::Cpu),
+        #[cfg(feature = "cuda")]
+        Some(ordinal) => rankbook_train::gpu::open(ordinal, communicator)?,
+        #[cfg(not(feature = "cuda"))]
+        Some(_) => return Err("this runtime was built without CUDA".into()),
+    };
+    let link = Link::open(socket.try_clone()?, machine::placement(&device))?;
+    let context = Context::new(communicator, device, link.clone());
     context.install_for_process();
     let ((new_tasks, tasks), (new_verdicts, verdicts)) = (channel(), channel());
     let worker = (context.clone(), link.clone());
@@ -60,7 +67,8 @@ pub(crate) fn serve() -> Result<(), Box<dyn Error>> {
                 ranks.into_iter().for_each(|(rank, why)| monitor.note_departure(rank, departure(why)))
             }
             ToRank::Interrupt => context.set_stop(true),
-            ToRank::Probe { round } => link.send(&FromRank::Waiting { round, wait: monitor.stall().and_then(wait) }),
+            ToRank::Abort => monitor.abort(),
+            ToRank::Probe { round } => link.send(&FromRank::Waiting { round, wait: wait(monitor) }),
             ToRank::Status => link.send(&FromRank::Status(status(&context))),
             ToRank::Join { .. } => return Err("the kernel said Join twice".into()),
         }
@@ -77,14 +85,18 @@ fn departure(why: wire::Departure) -> Departure {
     }
 }
 
-fn wait(Stall { call, since, serial, absent }: Stall) -> Option<Wait> {
-    absent.map(|(for_rank, looks)| Wait {
-        call: call.to_string(),
-        serial,
-        for_rank,
-        looks,
-        seconds: since.elapsed().as_secs(),
-    })
+fn wait(monitor: &Monitor) -> Option<Wait> {
+    if let Some(Stall { call, since, serial, absent: Some((rank, looks)) }) = monitor.stall() {
+        return Some(Wait {
+            call: call.to_string(),
+            serial,
+            for_rank: Some(rank),
+            looks,
+            seconds: since.elapsed().as_secs(),
+        });
+    }
+    let (call, since) = monitor.on_device()?;
+    Some(Wait { call: call.to_string(), serial: 0, for_rank: None, looks: 0, seconds: since.elapsed().as_secs() })
 }
 
 fn status(context: &Context) -> Status {
@@ -94,6 +106,7 @@ fn status(context: &Context) -> Status {
         pid: std::process::id(),
         device,
         resident_bytes: machine::resident_bytes(),
+        gpu_bytes: machine::gpu_bytes(),
         steps: context.newest_trainer_steps(),
         collective: context.communicator.monitor().open_call().map(|call| call.to_string()),
     }

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rankbook_events::{Event, Placement, Progress, RunSetup, series};
+use rankbook_events::{Event, Placement, Progress, RunSetup};
 use rankbook_train::context::Recorder;
 use rankbook_wire::{self as wire, FromRank, Record};
 
@@ -78,8 +78,11 @@ impl Link {
             last_step.filter(|_| gauged.is_none_or(|(last, at)| last != *run || at.elapsed() >= GAUGE_INTERVAL))
         {
             *gauged = Some((*run, Instant::now()));
-            let value = machine::resident_bytes() as f32 / (1 << 20) as f32;
-            events.push(Event::Gauge { step, name: series::MEMORY_MIB.to_owned(), value });
+            events.extend(machine::gauges().into_iter().map(|(name, value)| Event::Gauge {
+                step,
+                name: name.to_owned(),
+                value,
+            }));
         }
     }
 }

@@ -1,13 +1,31 @@
 //! What a rank can tell of the machine that it runs on.
 
-use rankbook_events::Placement;
+use rankbook_events::{Placement, series};
 use rankbook_train::prelude::Device;
+use rankbook_train::prelude::candle_core::DeviceLocation;
+
+const MIB: f32 = 1024.0 * 1024.0;
 
 pub(crate) fn placement(device: &Device) -> Placement {
     Placement {
         host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
-        device: format!("{:?}", device.location()).to_lowercase(),
+        device: match device.location() {
+            DeviceLocation::Cuda { gpu_id } => format!("cuda:{gpu_id}"),
+            _ => "cpu".to_owned(),
+        },
     }
+}
+
+/// Series and their values.
+pub(crate) fn gauges() -> Vec<(&'static str, f32)> {
+    let gauges = std::iter::once((series::MEMORY_MIB, resident_bytes() as f32 / MIB));
+    #[cfg(feature = "cuda")]
+    let gauges = gauges.chain(rankbook_train::gpu::read_sensors());
+    gauges.collect()
+}
+
+pub(crate) fn gpu_bytes() -> Option<u64> {
+    gauges().into_iter().find(|(name, _)| *name == series::GPU_MEMORY_MIB).map(|(_, mib)| (mib * MIB) as u64)
 }
 
 pub(crate) fn resident_bytes() -> u64 {

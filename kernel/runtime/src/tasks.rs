@@ -18,10 +18,15 @@ pub(crate) fn work(context: Arc<Context>, link: Arc<Link>, tasks: Receiver<Task>
     cell::attach(link.clone(), verdicts);
     let mut variables = Variables::new();
     let report = |succeeded: bool| {
+        let failure = Some(failure::take(&context)).filter(|_| !succeeded);
+        // A step that failed may have left calls on the device, and whether they end decides the regrouping.
+        if context.communicator.monitor().on_device().is_some() {
+            let _ = context.communicator.wait_for_device();
+        }
         let _ = std::io::stdout().flush();
         link.flush();
         link.send(&FromRank::Done(Done {
-            failure: Some(failure::take(&context)).filter(|_| !succeeded),
+            failure,
             needs_regroup: context.communicator.monitor().is_broken(),
             has_trainer: Trainer::latest().is_ok(),
         }));

@@ -1,8 +1,9 @@
 //! What `rankbook doctor` asks of this machine. No check changes it, and each error says how to mend it.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 
 use crate::compiler::{Toolchain, cache_dir, find_program, output_of};
+use crate::gpus::{self, Gpu, Toolkit};
 
 /// About what one build folder takes.
 const CACHE_BYTES: u64 = 1 << 30;
@@ -32,9 +33,42 @@ pub fn cache() -> Result<String> {
     Ok(format!("{}, with {} free", cache.display(), rankbook_runs::text::bytes(free)))
 }
 
-pub fn devices() -> String {
+pub fn devices() -> Result<String> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    format!("{cores} CPU cores; this rankbook does not train on GPUs")
+    let gpus = gpus::visible()
+        .map_err(|why| anyhow!("NVIDIA's driver does not work: {why}\nhelp: see what nvidia-smi says"))?;
+    let lines = gpus.iter().enumerate().map(|(ordinal, Gpu { name, capability, .. })| {
+        format!("\ncuda:{ordinal}  {name}, of compute capability {}.{}", capability / 10, capability % 10)
+    });
+    let hidden = std::env::var("CUDA_VISIBLE_DEVICES").map(|list| format!(", with CUDA_VISIBLE_DEVICES={list:?}"));
+    let count = if gpus.len() == 1 { "1 GPU".to_owned() } else { format!("{} GPUs", gpus.len()) };
+    Ok(format!("{cores} CPU cores and {count}{}{}", hidden.unwrap_or_default(), lines.collect::<String>()))
+}
+
+/// Whether a failure of [`cuda`] or [`nccl`] leaves a GPU of this host unused.
+pub fn has_gpus() -> bool {
+    gpus::visible().is_ok_and(|gpus| !gpus.is_empty())
+}
+
+pub fn cuda() -> Result<String> {
+    let toolkit = Toolkit::find()?;
+    gpus::visible().unwrap_or_default().iter().try_for_each(|gpu| toolkit.check_against(gpu))?;
+    Ok(format!(
+        "{}, of release {}.{}, with its libraries",
+        toolkit.nvcc.display(),
+        toolkit.release.0,
+        toolkit.release.1
+    ))
+}
+
+pub fn nccl() -> Result<String> {
+    let library = Toolkit::find_nccl()?;
+    let version @ [major, minor, patch] =
+        gpus::nccl_version(&library).with_context(|| format!("cannot load {}", library.display()))?;
+    if version < [2, 24, 0] {
+        bail!("{} is NCCL {major}.{minor}.{patch}\nhelp: put NCCL 2.24 or newer on LD_LIBRARY_PATH", library.display());
+    }
+    Ok(format!("{}, of version {major}.{minor}.{patch}", library.display()))
 }
 
 pub fn mpi() -> Result<String> {

@@ -3,12 +3,13 @@
 //! - `jupyter` speaks the protocol, and knows nothing of Rust or ranks.
 //! - `session` runs one cell after another. It uses `source` to read a cell, `compiler` to build it once, and
 //!   `ranks` to run it everywhere and to record what the ranks report.
-//! - `launch` reaches ranks on other hosts.
+//! - `launch` reaches ranks on other hosts, and `gpus` finds their devices.
 //!
 //! No tensor passes through this crate, and it links neither candle nor CUDA.
 
 pub mod checks;
 mod compiler;
+mod gpus;
 mod jupyter;
 mod launch;
 mod native;
@@ -21,6 +22,7 @@ mod source;
 use std::path::PathBuf;
 
 pub use compiler::{BuildFolder, BuildProgress, relay};
+pub use gpus::print_visible as print_visible_gpus;
 pub use launch::agent;
 pub use native::become_rank;
 

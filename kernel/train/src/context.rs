@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use candle_core::Device;
-use rankbook_collective::{Communicator, Departure, Error};
-use rankbook_events::{Collective, Event, Overflow, Progress, RunSetup};
+use rankbook_collective::{Communicator, Departure, Error, Timing};
+use rankbook_events::{Event, Overflow, Progress, RunSetup};
 
 use crate::lock;
 use crate::trainer::StepOutcome;
@@ -120,7 +120,7 @@ impl Context {
 
     /// Records a call that worked, or raises its error.
     #[track_caller]
-    pub(crate) fn settle<T>(&self, outcome: rankbook_collective::Result<(T, Collective)>) -> crate::Result<T> {
+    pub(crate) fn settle<T>(&self, outcome: rankbook_collective::Result<(T, Timing)>) -> crate::Result<T> {
         if let Err(Error::Mismatch { calls }) = &outcome
             && calls.iter().map(|(ranks, _)| ranks.len()).sum::<usize>() == self.world_size()
         {
@@ -129,7 +129,7 @@ impl Context {
         match outcome {
             Ok((value, timing)) => {
                 let run = lock(&self.position).run;
-                if let Some(run) = run {
+                if let Some((run, timing)) = run.zip(timing) {
                     self.recorder.event(run, Event::Collective(timing));
                 }
                 Ok(value)
@@ -139,6 +139,13 @@ impl Context {
             }
             Err(error) => Err(self.raise(Cause::Other, error.to_string())),
         }
+    }
+
+    /// Waits until the device is idle, and records its collectives or raises their error.
+    #[track_caller]
+    pub fn wait_for_device(&self) -> crate::Result<()> {
+        let timings = self.settle(self.communicator.wait_for_device().map(|timings| (timings, None)))?;
+        timings.into_iter().try_for_each(|timing| self.settle(Ok(((), Some(timing)))))
     }
 
     pub(crate) fn rank(&self) -> usize {

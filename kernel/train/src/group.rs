@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 use rankbook_collective::{Call, Op, Reduce};
 use rankbook_events::Lane;
 
@@ -53,7 +53,7 @@ impl Group {
         self.members.size()
     }
 
-    /// Combines the ranks' tensors element by element, in rank order. Every rank gets the same bits.
+    /// Combines the ranks' tensors element by element. Every rank gets the same bits.
     #[track_caller]
     pub fn all_reduce(&self, tensor: &Tensor, reduce: Reduce) -> Result<Tensor> {
         self.run(&self.call(Op::AllReduce(reduce), tensor)?, own_copy(tensor)?)
@@ -71,11 +71,12 @@ impl Group {
         let call = self.call(Op::AllGather, tensor)?;
         let mut shape = call.shape.clone();
         shape[0] *= self.size();
-        let whole = Tensor::zeros(shape, tensor.dtype(), tensor.device())?;
-        if tensor.elem_count() > 0 {
-            whole.slice_set(&tensor.detach().contiguous()?, 0, self.rank() * call.shape[0])?;
+        let part = where_it_can_be_arranged(tensor)?;
+        let whole = Tensor::zeros(shape, part.dtype(), part.device())?;
+        if part.elem_count() > 0 {
+            whole.slice_set(&part.contiguous()?, 0, self.rank() * call.shape[0])?;
         }
-        self.run(&call, whole)
+        self.run(&call, whole.to_device(tensor.device())?)
     }
 
     /// Reduces, cuts dimension 0 into equal blocks, and gives block r to rank r.
@@ -95,7 +96,8 @@ impl Group {
     /// Returns once every rank has called it.
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
-        let nothing = Tensor::zeros(0, DType::U8, &self.context.device)?;
+        self.wait_unless_in_a_step()?;
+        let nothing = Tensor::zeros(0, DType::U8, &Device::Cpu)?;
         self.run(&self.call(Op::Barrier, &nothing)?, nothing).map(drop)
     }
 
@@ -109,7 +111,7 @@ impl Group {
     /// Every rank's bytes, which may differ in length.
     #[track_caller]
     pub(crate) fn gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let device = &self.context.device;
+        let device = &Device::Cpu;
         let lengths = self.all_gather(&Tensor::new(&[bytes.len() as u32], device)?)?.to_vec1::<u32>()?;
         let mut padded = bytes.to_vec();
         padded.resize(lengths.iter().fold(1, |longest, &length| longest.max(length as usize)), 0);
@@ -123,6 +125,7 @@ impl Group {
         let call = Call {
             purpose: self.purpose.to_owned(),
             step,
+            on_device: !tensor.device().is_cpu(),
             ..Call::new(op, element_of(tensor.dtype())?, tensor.dims())
         };
         call.check(self.size()).map_err(|error| candle_core::Error::Msg(error.to_string()))?;
@@ -133,7 +136,18 @@ impl Group {
     fn run(&self, call: &Call, whole: Tensor) -> Result<Tensor> {
         let mut buffer = InPlace(whole);
         let timing = self.context.communicator.run(self.lane, &self.members, call, &mut buffer);
-        self.context.settle(timing.map(|timing| (buffer.0, timing)))
+        let result = self.context.settle(timing.map(|timing| (buffer.0, timing)))?;
+        if call.on_device {
+            self.wait_unless_in_a_step()?;
+        }
+        Ok(result)
+    }
+
+    /// A step waits for the device once, at its end. Elsewhere a failure must be raised by the call that it spoils.
+    #[track_caller]
+    fn wait_unless_in_a_step(&self) -> Result<()> {
+        let is_in_step = lock(&self.context.position).step.is_some();
+        if is_in_step { Ok(()) } else { self.context.wait_for_device() }
     }
 }
 
@@ -148,5 +162,13 @@ fn own_copy(tensor: &Tensor) -> Result<Tensor> {
     if tensor.elem_count() == 0 {
         return Tensor::zeros(tensor.shape(), tensor.dtype(), tensor.device());
     }
-    tensor.detach().force_contiguous()
+    where_it_can_be_arranged(tensor)?.force_contiguous()?.to_device(tensor.device())
+}
+
+/// On a GPU, candle has no kernels that copy parts of i16 and i32 tensors.
+fn where_it_can_be_arranged(tensor: &Tensor) -> Result<Tensor> {
+    match tensor.dtype() {
+        DType::I16 | DType::I32 => tensor.to_device(&Device::Cpu),
+        _ => Ok(tensor.detach()),
+    }
 }

@@ -1,4 +1,4 @@
-//! The arithmetic of the hot loop, in place on flat tensors.
+//! The arithmetic of the hot loop, in place on flat tensors. On a GPU it is `rankbook-cuda`'s.
 //!
 //! Invariant: a kernel returns nothing. What it finds goes into a tensor, so that a step reads its results from
 //! the device once.
@@ -12,6 +12,10 @@ use crate::memory::{read, write};
 
 /// Sets or adds `gradient` to the f32 `total`, and sets the f64 `fault` to 1 if the result is not finite.
 pub(crate) fn accumulate(gradient: &Tensor, total: &Tensor, first: bool, fault: &Tensor) -> Result<()> {
+    #[cfg(feature = "cuda")]
+    if total.device().is_cuda() {
+        return crate::gpu::accumulate(gradient, total, first, fault);
+    }
     let gradient = gradient.to_dtype(DType::F32)?.contiguous()?;
     let finite = write(total, |total: &mut [f32]| {
         read(&gradient, |gradient: &[f32]| {
@@ -28,6 +32,10 @@ pub(crate) fn accumulate(gradient: &Tensor, total: &Tensor, first: bool, fault: 
 ///
 /// That sum is taken in f64, where squares of f32 cannot overflow, so it is finite exactly if every element is.
 pub(crate) fn unscale(gradient: &Tensor, factor: f64, squares: &Tensor) -> Result<()> {
+    #[cfg(feature = "cuda")]
+    if gradient.device().is_cuda() {
+        return crate::gpu::unscale(gradient, factor, squares);
+    }
     let sum = write(gradient, |gradient: &mut [f32]| {
         let mut sums = [0.0; 8];
         let mut add = |values: &mut [f32]| {
@@ -60,7 +68,19 @@ pub(crate) struct SgdStep {
     pub(crate) weight_decay: f32,
 }
 
+impl SgdStep {
+    /// In the order of the CUDA kernel's parameters.
+    #[cfg(any(test, feature = "cuda"))]
+    pub(crate) fn scalars(self) -> [f32; 3] {
+        [self.lr, self.momentum, self.weight_decay]
+    }
+}
+
 pub(crate) fn sgd(weights: &Weights<'_>, velocity: Option<&Tensor>, step: SgdStep) -> Result<()> {
+    #[cfg(feature = "cuda")]
+    if weights.master.device().is_cuda() {
+        return crate::gpu::sgd(weights, velocity, step);
+    }
     let slope = |weight: f32, gradient: f32| gradient * weights.clip + step.weight_decay * weight;
     update(weights, |master, gradient| {
         let pairs = master.iter_mut().zip(gradient);
@@ -94,7 +114,19 @@ pub(crate) struct AdamStep {
     pub(crate) eps: f32,
 }
 
+impl AdamStep {
+    /// In the order of the CUDA kernel's parameters.
+    #[cfg(any(test, feature = "cuda"))]
+    pub(crate) fn scalars(self) -> [f32; 7] {
+        [self.keep, self.mean_rate, self.beta2, self.variance_rate, self.step_size, self.correction, self.eps]
+    }
+}
+
 pub(crate) fn adamw(weights: &Weights<'_>, mean: &Tensor, variance: &Tensor, step: AdamStep) -> Result<()> {
+    #[cfg(feature = "cuda")]
+    if weights.master.device().is_cuda() {
+        return crate::gpu::adamw(weights, mean, variance, step);
+    }
     let clip = weights.clip;
     update(weights, |master, gradient| {
         write(mean, |mean: &mut [f32]| {
@@ -119,10 +151,10 @@ fn update(weights: &Weights<'_>, rule: impl FnOnce(&mut [f32], &[f32]) -> Result
 /// Sets a working copy from its master.
 pub(crate) fn round(master: &Tensor, working: &Tensor) -> Result<()> {
     match working.dtype() {
-        DType::F16 => {
+        DType::F16 if master.device().is_cpu() => {
             read(master, |master| write(working, |working: &mut [f16]| working.convert_from_f32_slice(master)))?
         }
-        DType::BF16 => {
+        DType::BF16 if master.device().is_cpu() => {
             read(master, |master| write(working, |working: &mut [bf16]| working.convert_from_f32_slice(master)))?
         }
         other => working.slice_set(&master.to_dtype(other)?, 0, 0),

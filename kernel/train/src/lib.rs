@@ -4,6 +4,8 @@
 
 pub mod context;
 mod data;
+#[cfg(feature = "cuda")]
+pub mod gpu;
 mod gradients;
 mod group;
 mod kernels;

@@ -42,7 +42,7 @@ pub(crate) fn element_of(dtype: DType) -> Result<Element> {
     })
 }
 
-fn span(layout: &Layout) -> Result<std::ops::Range<usize>> {
+pub(crate) fn offsets(layout: &Layout) -> Result<std::ops::Range<usize>> {
     match layout.contiguous_offsets() {
         Some((start, end)) => Ok(start..end),
         None => refuse!("an in-place operation needs a contiguous tensor"),
@@ -53,7 +53,7 @@ fn span(layout: &Layout) -> Result<std::ops::Range<usize>> {
 pub(crate) fn read<T: Pod, R>(tensor: &Tensor, reader: impl FnOnce(&[T]) -> R) -> Result<R> {
     let (storage, layout) = tensor.storage_and_layout();
     let Storage::Cpu(storage) = &*storage else { refuse!("the tensor is not in host memory") };
-    let range = span(layout)?;
+    let range = offsets(layout)?;
     Ok(reader(bytes_of!(storage, cast_slice, range, &)))
 }
 
@@ -61,7 +61,7 @@ pub(crate) fn read<T: Pod, R>(tensor: &Tensor, reader: impl FnOnce(&[T]) -> R) -
 pub(crate) fn write<T: Pod, R>(tensor: &Tensor, writer: impl FnOnce(&mut [T]) -> R) -> Result<R> {
     let (mut writer, mut result) = (Some(writer), None);
     tensor.inplace_op1(&Borrow(RefCell::new(|storage: &mut CpuStorage, layout: &Layout| {
-        let range = span(layout)?;
+        let range = offsets(layout)?;
         let values = bytes_of!(storage, cast_slice_mut, range, &mut);
         result = writer.take().map(|writer| writer(values));
         Ok(())
@@ -89,7 +89,11 @@ impl Buffer for InPlace {
         &mut self,
         user: &mut dyn FnMut(Memory<'_>) -> rankbook_collective::Result<()>,
     ) -> rankbook_collective::Result<()> {
-        write(&self.0, |bytes| user(Memory::Host(bytes)))
-            .map_err(|error| rankbook_collective::Error::Backend(error.to_string()))?
+        let failed = |error: candle_core::Error| rankbook_collective::Error::Backend(error.to_string());
+        #[cfg(feature = "cuda")]
+        if self.0.device().is_cuda() {
+            return user(Memory::Device(crate::gpu::span(&self.0).map_err(failed)?));
+        }
+        write(&self.0, |bytes| user(Memory::Host(bytes))).map_err(failed)?
     }
 }

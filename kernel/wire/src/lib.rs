@@ -18,8 +18,8 @@ pub const RANK_ENTRY: &str = "rankbook_rank_main";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToRank {
-    /// The first message. The rank answers `Done`.
-    Join { rank: usize, size: usize, transport: Transport },
+    /// The first message. `gpu` is an ordinal among those that the rank sees. The rank answers `Done`.
+    Join { rank: usize, size: usize, transport: Transport, gpu: Option<usize> },
     /// Work for the rank's main thread, which answers `Done`.
     Do(Task),
     /// The answer to `Reached`: whether the cell worked on every rank, so that its variables are kept.
@@ -28,6 +28,8 @@ pub enum ToRank {
     Departed(Vec<(usize, Departure)>),
     /// Stops training after a step that all ranks agree on.
     Interrupt,
+    /// Fails the collectives that are on the device.
+    Abort,
     /// Answered with `Status`, even during a task.
     Status,
     /// Answered with `Waiting`, even during a task.
@@ -134,18 +136,20 @@ pub struct Status {
     pub pid: u32,
     pub device: String,
     pub resident_bytes: u64,
+    pub gpu_bytes: Option<u64>,
     /// Of the newest trainer.
     pub steps: Option<u64>,
     pub collective: Option<String>,
 }
 
-/// A rank can do nothing until another enters its collective.
+/// A rank can do nothing until another enters its collective, or it has a collective on its device.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Wait {
     pub call: String,
     /// Differs between any two calls of this rank.
     pub serial: u64,
-    pub for_rank: usize,
+    /// `None` if every rank has entered the call, which is on the device.
+    pub for_rank: Option<usize>,
     /// How often it has looked for an absent rank in this call.
     pub looks: u64,
     pub seconds: u64,

@@ -21,6 +21,10 @@ pub mod series {
     /// Begins the name of every gauge.
     pub const GAUGES: &str = "sys/";
     pub const MEMORY_MIB: &str = "sys/memory_mib";
+    pub const GPU_MEMORY_MIB: &str = "sys/gpu_memory_mib";
+    pub const GPU_BUSY_PERCENT: &str = "sys/gpu_busy_percent";
+    pub const GPU_WATTS: &str = "sys/gpu_watts";
+    pub const GPU_CELSIUS: &str = "sys/gpu_celsius";
     pub const BUILT_IN: [&str; 5] = [LOSS, LOSS_SCALE, LR, GRAD_NORM, STEP_MS];
 }
 

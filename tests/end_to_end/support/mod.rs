@@ -37,6 +37,7 @@ impl Sandbox {
             .args(arguments)
             .current_dir(self.0.path())
             .env("RANKBOOK_STORE", self.path("store"))
+            .env("CUDA_VISIBLE_DEVICES", "")
             .env_remove("RANKBOOK_RANKS");
         command
     }

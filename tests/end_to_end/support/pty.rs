@@ -26,6 +26,7 @@ impl Pty {
         command.args(arguments);
         command.cwd(sandbox.path(""));
         command.env("RANKBOOK_STORE", sandbox.path("store"));
+        command.env("CUDA_VISIBLE_DEVICES", "");
         command.env("LC_ALL", "C.UTF-8");
         command.env("TERM", "xterm-256color");
         let child = pair.slave.spawn_command(command).unwrap();

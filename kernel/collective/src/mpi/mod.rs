@@ -11,7 +11,7 @@ use std::ops::Range;
 use rankbook_events::Lane;
 
 use crate::combine::combine;
-use crate::{Backend, Call, Communicator, Group, Memory, Monitor, Op, Reduce, Result};
+use crate::{Backend, Call, Communicator, Group, Monitor, Op, Reduce, Result};
 use exchange::Exchange;
 pub use library::LIBRARY;
 use library::Mpi;
@@ -39,8 +39,7 @@ impl Backend for Endpoint {
         "mpi"
     }
 
-    fn run(&mut self, group: &Group, call: &Call, memory: Memory<'_>, monitor: &Monitor) -> Result<()> {
-        let Memory::Host(bytes) = memory;
+    fn run(&mut self, group: &Group, call: &Call, bytes: &mut [u8], monitor: &Monitor) -> Result<()> {
         let exchange = Exchange { mpi: &self.mpi, lane: self.lane, tag: self.tag, group, call, monitor };
         exchange.agree()?;
         if bytes.is_empty() {

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use crate::combine::combine;
-use crate::{Backend, Call, Communicator, Error, Group, Memory, Monitor, Op, Reduce, Result};
+use crate::{Backend, Call, Communicator, Error, Group, Monitor, Op, Reduce, Result};
 use exchange::{Exchange, Mailbox};
 use region::{Region, SLOT_BYTES};
 
@@ -35,8 +35,7 @@ impl Backend for Mailbox {
         "shm"
     }
 
-    fn run(&mut self, group: &Group, call: &Call, memory: Memory<'_>, monitor: &Monitor) -> Result<()> {
-        let Memory::Host(bytes) = memory;
+    fn run(&mut self, group: &Group, call: &Call, bytes: &mut [u8], monitor: &Monitor) -> Result<()> {
         let mut exchange = self.exchange(group, call, monitor);
         if bytes.is_empty() {
             exchange.post(|_| {})?;

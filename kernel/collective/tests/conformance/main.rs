@@ -1,25 +1,38 @@
-//! One suite on every backend: threads on shared memory, and processes under a real mpirun.
+//! One suite on every backend: threads on shared memory, processes under a real mpirun, and threads on a double of NCCL.
 
+mod gpu;
 mod suite;
 
 use std::io::Write;
 use std::process::Command;
+use std::sync::Arc;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rankbook_collective::{Call, Element, Op, mpi, shm};
+use rankbook_cuda::driver::CudaStream;
 use suite::Rank;
 
 /// Set for this program when mpirun starts it as a rank.
 const RANKS_FOLDER: &str = "CONFORMANCE_FOLDER";
 
 fn on_shared_memory(size: usize, job: impl Fn(&Rank<'_>) + Sync) {
+    on_threads(size, |_| None, job);
+}
+
+fn on_threads(size: usize, gpu_of: fn(usize) -> Option<Arc<CudaStream>>, job: impl Fn(&Rank<'_>) + Sync) {
     let (memory, folder) = (shm::create_memory().unwrap(), tempfile::tempdir().unwrap());
     let run = |rank| {
-        let comm = shm::connect(&memory, rank, size).unwrap();
+        let (host, gpu) = (shm::connect(&memory, rank, size).unwrap(), gpu_of(rank));
+        let comm = match &gpu {
+            Some(stream) => rankbook_cuda::nccl::attach(host, stream.clone()).unwrap(),
+            None => host,
+        };
         // The other ranks would wait for a failed one for ever.
-        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| job(&Rank { comm: &comm, folder: folder.path() })))
-            .is_err()
+        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            job(&Rank { comm: &comm, folder: folder.path(), gpu })
+        }))
+        .is_err()
         {
             let _ = writeln!(std::io::stderr(), "rank {rank} of {size} failed; --nocapture shows why");
             std::process::exit(1);
@@ -35,9 +48,26 @@ fn shared_memory_conforms() {
 }
 
 #[test]
+fn nccl_conforms_on_the_double() {
+    if rankbook_cuda_double::load().is_some() {
+        (1..=5).for_each(|size| on_threads(size, gpu::stream_of, |rank| rank.run_suite()));
+    }
+}
+
+#[test]
+fn a_failure_inside_nccl_is_aborted_and_the_next_call_works() {
+    let Some(double) = rankbook_cuda_double::load() else { return };
+    on_threads(3, gpu::stream_of, |rank| {
+        rank.an_asynchronous_error_fails_the_wait(double);
+        rank.a_hang_is_shown_and_can_be_aborted(double);
+        rank.the_watchdog_frees_a_thread_that_is_blocked_behind_a_lost_rank(double);
+    });
+}
+
+#[test]
 fn open_mpi_conforms() {
     if let Some(folder) = std::env::var_os(RANKS_FOLDER) {
-        return Rank { comm: &mpi::connect().unwrap(), folder: folder.as_ref() }.run_suite();
+        return Rank { comm: &mpi::connect().unwrap(), folder: folder.as_ref(), gpu: None }.run_suite();
     }
     // mpirun listens on every interface, so it gets a network of its own.
     let isolated = |arguments: &[&str]| {

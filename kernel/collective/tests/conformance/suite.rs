@@ -1,15 +1,23 @@
 //! What every backend must do, on any number of ranks. Expected values come from plain arithmetic.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use half::{bf16, f16};
-use rankbook_collective::{Buffer, Call, Communicator, Departure, Element, Error, Group, Memory, Op, Reduce, Result};
-use rankbook_events::Lane;
+use rankbook_collective::{
+    Buffer, Call, Communicator, Departure, Element, Error, Group, Memory, Op, Pending, Reduce, Result,
+};
+use rankbook_cuda::driver::CudaStream;
+use rankbook_events::{Collective, Lane};
+
+use crate::gpu::Array;
 
 /// One rank of a job. `folder` is shared by all of them.
 pub struct Rank<'a> {
     pub comm: &'a Communicator,
     pub folder: &'a Path,
+    /// With a stream, arrays are on its device.
+    pub gpu: Option<Arc<CudaStream>>,
 }
 
 impl Rank<'_> {
@@ -18,6 +26,7 @@ impl Rank<'_> {
         for block in [0, 1, 3, 1001, 21_845, 21_846, 32_768, 65_536, 65_537, 1_100_003] {
             self.every_collective(block);
         }
+        self.every_type_and_reduction();
         self.groups_work_at_once_and_split_again();
         if self.size() > 1 {
             self.half_precision_is_combined_in_f32_and_rounded_once();
@@ -31,20 +40,20 @@ impl Rank<'_> {
         self.meet("end");
     }
 
-    fn rank(&self) -> usize {
+    pub fn rank(&self) -> usize {
         self.comm.world().rank()
     }
 
-    fn size(&self) -> usize {
+    pub fn size(&self) -> usize {
         self.comm.world().size()
     }
 
-    fn is_last(&self) -> bool {
+    pub fn is_last(&self) -> bool {
         self.rank() + 1 == self.size()
     }
 
     /// A barrier that does not use the backend, as the kernel's between two cells does not.
-    fn meet(&self, name: &str) {
+    pub fn meet(&self, name: &str) {
         let file = |rank: usize| self.folder.join(format!("{name} {rank}"));
         std::fs::write(file(self.rank()), "").unwrap();
         while !(0..self.size()).all(|rank| file(rank).exists()) {
@@ -52,23 +61,39 @@ impl Rank<'_> {
         }
     }
 
-    fn regroup(&self, name: &str) {
+    pub fn regroup(&self, name: &str) {
         self.meet(&format!("{name} idle"));
         self.comm.reset().unwrap();
         self.comm.monitor().begin_cell();
         self.meet(&format!("{name} reset"));
     }
 
-    fn call<T: bytemuck::Pod + Send>(
+    pub fn call<T: bytemuck::Pod + Send>(
         &self,
         group: &Group,
         op: Op,
         element: Element,
-        mut values: Vec<T>,
+        values: Vec<T>,
     ) -> Result<Vec<T>> {
         let length = if op == Op::AllGather { values.len() / group.size() } else { values.len() };
-        self.comm.run(Lane::Model, group, &Call::new(op, element, &[length]), &mut values)?;
-        Ok(values)
+        let mut array = self.array(values);
+        self.comm.run(Lane::Model, group, &self.describe(op, element, &[length]), &mut array)?;
+        // Read before the wait, as a model does with a collective's result.
+        let values = array.values();
+        self.comm.wait_for_device().map(|_| values)
+    }
+
+    pub fn describe(&self, op: Op, element: Element, shape: &[usize]) -> Call {
+        Call { on_device: self.gpu.is_some(), ..Call::new(op, element, shape) }
+    }
+
+    pub fn array<T: bytemuck::Pod>(&self, values: Vec<T>) -> Array<T> {
+        Array::new(values, self.gpu.as_ref())
+    }
+
+    /// How errors name a call's memory.
+    fn place(&self) -> &str {
+        if self.gpu.is_some() { " on the GPU" } else { "" }
     }
 
     fn barrier(&self) -> Result<()> {
@@ -91,11 +116,66 @@ impl Rank<'_> {
         let run = |op| self.call(self.comm.world(), op, Element::F32, whole(&|i| value(rank, i))).unwrap();
         let (sums, own) = (whole(&sum), rank * block..(rank + 1) * block);
 
-        assert!(run(Op::AllReduce(Reduce::Sum)) == sums, "{block}");
+        // NCCL adds f32 in an order of its own. All else is combined in rank order.
+        let slack = if self.gpu.is_some() { 1e-3 } else { 0.0 };
+        let agree =
+            |got: &[f32], wanted: &[f32]| got.iter().zip(wanted).all(|(got, wanted)| (got - wanted).abs() <= slack);
+        let means = whole(&|i| sum(i) / size as f32);
+
+        assert!(agree(&run(Op::AllReduce(Reduce::Sum)), &sums), "{block}");
+        assert!(run(Op::AllReduce(Reduce::Mean)) == means, "{block}");
+        assert!(run(Op::ReduceScatter(Reduce::Mean))[own.clone()] == means[own.clone()], "{block}");
+        // A length that the ranks do not divide.
+        let odd = (block * size).saturating_sub(1);
+        let values = (0..odd).map(|i| value(rank, i)).collect();
+        assert!(
+            self.call(self.comm.world(), Op::AllReduce(Reduce::Mean), Element::F32, values).unwrap() == means[..odd]
+        );
         assert!(run(Op::Broadcast { root: size - 1 }) == whole(&|i| value(size - 1, i)), "{block}");
         assert!(run(Op::AllGather) == whole(&|i| value(i / block, i)), "{block}");
-        assert!(run(Op::ReduceScatter(Reduce::Sum))[own.clone()] == sums[own], "{block}");
+        assert!(agree(&run(Op::ReduceScatter(Reduce::Sum))[own.clone()], &sums[own]), "{block}");
         assert!(run(Op::AllToAll) == whole(&|i| value(i / block, rank * block + i % block)), "{block}");
+    }
+
+    /// On small whole numbers, which every type holds exactly.
+    fn every_type_and_reduction(&self) {
+        fn check<T: bytemuck::Pod + Send + PartialEq + std::fmt::Debug>(
+            own: &Rank<'_>,
+            element: Element,
+            from: fn(f64) -> T,
+        ) {
+            let value = |rank: usize, i: usize| ((rank + i * i) % 3) as f64;
+            let mine = || (0..7 * own.size()).map(|i| from(value(own.rank(), i))).collect();
+            for reduce in [Reduce::Sum, Reduce::Mean, Reduce::Min, Reduce::Max, Reduce::Prod] {
+                let reduced = |i| {
+                    let values = (0..own.size()).map(|rank| value(rank, i));
+                    from(match reduce {
+                        Reduce::Sum => values.sum(),
+                        Reduce::Mean => values.sum::<f64>() / own.size() as f64,
+                        Reduce::Min => values.fold(9.0, f64::min),
+                        Reduce::Max => values.fold(0.0, f64::max),
+                        _ => values.product(),
+                    })
+                };
+                let (wanted, block) = ((0..7 * own.size()).map(reduced).collect::<Vec<_>>(), 7 * own.rank());
+                let run = |op| own.call(own.comm.world(), op, element, mine()).unwrap();
+                assert_eq!(run(Op::AllReduce(reduce)), wanted, "{element:?} {reduce:?}");
+                assert_eq!(
+                    run(Op::ReduceScatter(reduce))[block..][..7],
+                    wanted[block..][..7],
+                    "{element:?} {reduce:?}"
+                );
+            }
+        }
+        check(self, Element::U8, |value| value as u8);
+        check(self, Element::U32, |value| value as u32);
+        check(self, Element::I16, |value| value as i16);
+        check(self, Element::I32, |value| value as i32);
+        check(self, Element::I64, |value| value as i64);
+        check(self, Element::Bf16, bf16::from_f64);
+        check(self, Element::F16, f16::from_f64);
+        check(self, Element::F32, |value| value as f32);
+        check(self, Element::F64, |value| value);
     }
 
     fn half_precision_is_combined_in_f32_and_rounded_once(&self) {
@@ -126,22 +206,27 @@ impl Rank<'_> {
         assert_eq!(self.reduced(Element::U32, Reduce::Mean, &[1_u32, 2]), 1);
         assert_eq!(self.reduced(Element::I32, Reduce::Mean, &[-1_i32, -2]), -1);
         assert_eq!(self.reduced(Element::I64, Reduce::Mean, &[i64::MAX]), i64::MAX);
+        assert_eq!(self.reduced(Element::I64, Reduce::Mean, &[i64::MIN]), i64::MIN);
+        for sign in [1, -1] {
+            assert_eq!(self.reduced(Element::I32, Reduce::Mean, &[sign * 3 * self.size() as i32, -sign, 0]), sign * 2);
+        }
         assert_eq!(self.reduced(Element::I16, Reduce::Prod, &[256_i16, 257, 1]), 256);
     }
 
     fn shapes_that_differ_fail_on_every_rank_and_mix_nothing(&self) {
-        let mut values = vec![self.rank() as f32; 12];
-        let call = Call::new(Op::AllReduce(Reduce::Sum), Element::F32, if self.is_last() { &[4, 3] } else { &[3, 4] });
+        let mut values = self.array(vec![self.rank() as f32; 12]);
+        let call =
+            self.describe(Op::AllReduce(Reduce::Sum), Element::F32, if self.is_last() { &[4, 3] } else { &[3, 4] });
         let error = self.comm.run(Lane::Model, self.comm.world(), &call, &mut values).unwrap_err();
         if self.size() == 3 {
             assert_eq!(
-                error.to_string(),
+                error.to_string().replace(self.place(), ""),
                 "the ranks disagree on a collective\n  ranks 0-1  all_reduce(Sum) f32 [3, 4]\n  \
                  rank 2     all_reduce(Sum) f32 [4, 3]\nNo data was exchanged.\n\
                  help: make the same calls in the same order on every rank, with one shape and type"
             );
         }
-        assert!(matches!(error, Error::Mismatch { .. }) && values == [self.rank() as f32; 12]);
+        assert!(matches!(error, Error::Mismatch { .. }) && values.values() == [self.rank() as f32; 12]);
         self.barrier().unwrap();
     }
 
@@ -164,23 +249,42 @@ impl Rank<'_> {
         }
     }
 
-    fn start_bucket<B: Buffer + 'static>(&self, buffer: B) -> rankbook_collective::Pending<B> {
-        self.comm.start(
-            Lane::Buckets,
-            self.comm.world(),
-            Call::new(Op::AllReduce(Reduce::Sum), Element::F32, &[100_000]),
-            buffer,
-        )
+    pub fn start_bucket<B: Buffer + 'static>(&self, buffer: B) -> Pending<B> {
+        let call = self.describe(Op::AllReduce(Reduce::Sum), Element::F32, &[100_000]);
+        self.comm.start(Lane::Buckets, self.comm.world(), call, buffer)
+    }
+
+    pub fn bucket(&self, value: f32) -> Array<f32> {
+        self.array(vec![value; 100_000])
+    }
+
+    pub fn finish(&self, pending: Pending<Array<f32>>) -> Result<(Vec<f32>, Vec<Collective>)> {
+        let (array, timing) = pending.wait()?;
+        Ok((array.values(), timing.into_iter().chain(self.comm.wait_for_device()?).collect()))
     }
 
     fn started_calls_do_not_interleave_with_the_other_lane(&self) {
-        let start = || [1_f32, 10.0].map(|value| self.start_bucket(vec![value; 100_000]));
-        // Rank 0 starts its buckets before the barrier, and the others after it.
-        let early = (self.rank() == 0).then(start);
-        self.barrier().unwrap();
-        let [(first, _), (second, timing)] = early.unwrap_or_else(start).map(|pending| pending.wait().unwrap());
+        let start = || [1_f32, 10.0].map(|value| self.start_bucket(self.bucket(value)));
+        // Rank 0 starts its buckets before the other call, and the others after it. GPUs need one order.
+        let early = (self.rank() == 0 || self.gpu.is_some()).then(start);
+        self.comm
+            .run(
+                Lane::Model,
+                self.comm.world(),
+                &self.describe(Op::AllGather, Element::U8, &[1]),
+                &mut self.array(vec![0_u8; self.size()]),
+            )
+            .unwrap();
+        let [(first, some), (second, others)] =
+            early.unwrap_or_else(start).map(|pending| self.finish(pending).unwrap());
         assert!(first == [self.size() as f32; 100_000] && second == [10.0 * self.size() as f32; 100_000]);
-        assert_eq!((timing.id.sequence, timing.bytes, timing.leader), (2, 400_000, self.rank() == 0));
+        let timings = some.iter().chain(&others).filter(|timing| timing.id.lane == Lane::Buckets);
+        assert_eq!(
+            timings
+                .map(|timing| (timing.id.sequence, timing.bytes, timing.leader, timing.duration_ns > 0))
+                .collect::<Vec<_>>(),
+            [1, 2].map(|sequence| (sequence, 400_000, self.rank() == 0, true))
+        );
     }
 
     fn a_rank_that_skips_a_call_is_named_and_no_later_call_pairs_with_it(&self) {
@@ -189,8 +293,9 @@ impl Rank<'_> {
         });
         if !self.is_last() {
             self.comm.monitor().note_departure(last, Departure::Finished);
+            let place = self.place();
             let expected = format!(
-                "waited in all_reduce(Sum) f32 [1] for rank {last}, which ended the cell without that call\n\
+                "waited in all_reduce(Sum) f32 [1]{place} for rank {last}, which ended the cell without that call\n\
                  help: every rank must call all_reduce"
             );
             assert_eq!(sum(100.0).unwrap_err().to_string(), expected);
@@ -210,23 +315,33 @@ impl Rank<'_> {
             }
         }
 
-        self.start_bucket(vec![1_f32; 100_000]).wait().unwrap();
-        if self.is_last() {
+        let first = self.start_bucket(self.bucket(1.0));
+        if self.is_last() && self.gpu.is_some() {
+            // There the start of a call waits for the others, so this rank gives up one that they have all entered.
+            drop(first);
+            self.meet("failed");
+        } else if self.is_last() {
             // The others find this rank's part of the second bucket waiting for them, though it has given up.
+            self.finish(first).unwrap();
             let (announce, begun) = std::sync::mpsc::channel();
             let abandoned = self.start_bucket(Announcing(vec![7.0; 100_000], announce));
             begun.recv().unwrap();
             drop(abandoned);
             self.meet("failed");
         } else {
+            let first = first.wait();
             self.meet("failed");
             self.comm.monitor().note_departure(self.size() - 1, Departure::Failed);
-            let outcome =
-                [(); 2].map(|()| self.start_bucket(vec![5_f32; 100_000])).map(|pending| pending.wait().map(drop));
+            let outcome = [(); 2].map(|()| self.start_bucket(self.bucket(5.0))).map(|pending| pending.wait().map(drop));
+            assert!(first.is_ok());
             assert!(matches!(outcome[0], Err(Error::PeerLeft { departure: Departure::Failed, .. })), "{outcome:?}");
         }
         assert!(self.comm.monitor().is_broken());
-        self.regroup("failure");
-        assert!(self.start_bucket(vec![2_f32; 100_000]).wait().unwrap().0 == [2.0 * self.size() as f32; 100_000]);
+        self.assert_mended("failure");
+    }
+
+    pub fn assert_mended(&self, name: &str) {
+        self.regroup(name);
+        assert!(self.finish(self.start_bucket(self.bucket(2.0))).unwrap().0 == [2.0 * self.size() as f32; 100_000]);
     }
 }

@@ -1,17 +1,15 @@
 //! The folder in which the runtime and the cells are built.
 //!
-//! The cache holds a pool of them for each toolchain, and a kernel locks one for its life. A folder is a cargo
+//! The cache holds a pool of them for each toolchain and target, and a kernel locks one for its life. A folder is a cargo
 //! workspace of the embedded runtime and of `cell`, which is evcxr's.
 
-use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
-use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
-use super::toolchain::{Toolchain, path_with_cargo};
+use super::{BuildProgress, Target, Toolchain};
 
 pub(crate) const RUNTIME_FILES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/runtime_files.rs"));
 
@@ -34,30 +32,11 @@ incremental = true
 
 const WARM_MARK: &str = "warm";
 
-pub enum BuildProgress {
-    /// Something of unknown length is going on.
-    Activity(String),
-    Crates {
-        done: u64,
-        total: u64,
-    },
-}
-
-impl std::fmt::Display for BuildProgress {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match *self {
-            Self::Activity(ref activity) => f.write_str(activity),
-            Self::Crates { done, total } => {
-                write!(f, "{} {done}/{total}  building the rank runtime, once", crate::shown::bar(done, total))
-            }
-        }
-    }
-}
-
 /// A locked folder whose runtime is up to date.
 pub struct BuildFolder {
     path: PathBuf,
-    toolchain: Toolchain,
+    pub(super) toolchain: Toolchain,
+    target: Target,
     _lock: File,
 }
 
@@ -66,6 +45,8 @@ pub struct BuildFolder {
 pub(crate) struct Runtime {
     pub(crate) library: PathBuf,
     pub(crate) standard_library_dir: PathBuf,
+    /// Where CUDA's libraries were found.
+    pub(crate) other_library_dirs: Vec<PathBuf>,
 }
 
 impl Runtime {
@@ -81,11 +62,15 @@ impl Runtime {
 }
 
 impl BuildFolder {
-    /// The first time this takes minutes. `report` returns false to give up.
+    /// For this host's GPUs, or its CPU. The first time this takes minutes. `report` returns false to give up.
     pub fn prepare(report: &mut dyn FnMut(BuildProgress) -> bool) -> Result<Self> {
+        Self::prepare_for(Target::of_this_host(), report)
+    }
+
+    pub(super) fn prepare_for(target: Target, report: &mut dyn FnMut(BuildProgress) -> bool) -> Result<Self> {
         let toolchain =
             Toolchain::find(Some(&mut |activity| _ = report(BuildProgress::Activity(activity.to_owned()))))?;
-        let pool = cache_dir()?.join(&toolchain.key);
+        let pool = cache_dir()?.join(toolchain.key.clone() + &target.pool_suffix());
         let unusable = || {
             format!("cannot build in {}\nhelp: set RANKBOOK_CACHE to a folder with 1 GiB free\ncause", pool.display())
         };
@@ -98,10 +83,11 @@ impl BuildFolder {
             turn.lock().with_context(unusable)?;
         }
         let (path, lock) = claim(&pool).with_context(unusable)?;
-        let folder = Self { path, toolchain, _lock: lock };
+        let folder = Self { path, toolchain, target, _lock: lock };
         folder.copy_a_warm_one(&pool, report);
         folder.write_sources().with_context(unusable)?;
         folder.build_runtime(report)?;
+        fs::write(folder.path.join(WARM_MARK), "").with_context(unusable)?;
         Ok(folder)
     }
 
@@ -116,13 +102,14 @@ impl BuildFolder {
     /// The line of a manifest by which a cell depends on the runtime.
     pub(super) fn dependency(&self) -> String {
         let path = serde_json::Value::from(self.path.join("kernel/runtime").to_string_lossy());
-        format!("rankbook = {{ package = \"rankbook-runtime\", path = {path} }}")
+        format!("rankbook = {{ package = \"rankbook-runtime\", path = {path}, features = {} }}", self.target.features())
     }
 
     pub(super) fn runtime(&self) -> Runtime {
         Runtime {
             library: self.output_dir().join("deps/librankbook_runtime.so"),
             standard_library_dir: self.toolchain.library_dir.clone(),
+            other_library_dirs: self.target.library_folders(),
         }
     }
 
@@ -157,7 +144,9 @@ impl BuildFolder {
             "[package]\nname = \"ctx\"\nversion = \"1.0.0\"\nedition = \"2024\"\n\n[dependencies]\n{}\n",
             self.dependency()
         );
-        let own = [(".cargo/config.toml", CARGO_CONFIG), ("cell/Cargo.toml", &cell_manifest), ("cell/src/lib.rs", "")];
+        let config = CARGO_CONFIG.to_owned() + &self.target.set_up(&self.path)?;
+        let own =
+            [(".cargo/config.toml", config.as_str()), ("cell/Cargo.toml", &cell_manifest), ("cell/src/lib.rs", "")];
         for (name, contents) in RUNTIME_FILES.iter().copied().chain(own.map(|(name, text)| (name, text.as_bytes()))) {
             let path = self.path.join(name);
             if !fs::read(&path).is_ok_and(|present| present == contents) {
@@ -169,72 +158,6 @@ impl BuildFolder {
         outputs
             .filter(|file| file.file_name().as_encoded_bytes().starts_with(b"libcode_"))
             .try_for_each(|old_cell| fs::remove_file(old_cell.path()))
-    }
-
-    /// Runs cargo as evcxr will, so that evcxr finds everything built. evcxr itself would show no progress.
-    fn build_runtime(&self, report: &mut dyn FnMut(BuildProgress) -> bool) -> Result<()> {
-        let environment: [(&str, OsString); 8] = [
-            ("CARGO_TARGET_DIR", "target".into()),
-            ("CARGO_BUILD_BUILD_DIR", "target".into()),
-            ("RUSTC", self.toolchain.rustc.clone().into()),
-            ("RUSTFLAGS", "-Cprefer-dynamic".into()),
-            ("PATH", path_with_cargo()),
-            ("CARGO_TERM_COLOR", "never".into()),
-            ("CARGO_TERM_PROGRESS_WHEN", "always".into()),
-            ("CARGO_TERM_PROGRESS_WIDTH", "100".into()),
-        ];
-        let mut cargo = Command::new(&self.toolchain.cargo);
-        cargo.args(["build", "--target", &self.toolchain.host]).current_dir(self.cell_dir()).envs(environment);
-        let mut cargo = cargo
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::piped())
-            .spawn()
-            .context("cannot run cargo")?;
-
-        let (mut log, mut building, mut last_total) = (Vec::new(), false, 0);
-        let pieces = BufReader::new(cargo.stderr.take().context("cargo has no standard error")?)
-            .split(b'\r')
-            .map_while(Result::ok);
-        for line in pieces.flat_map(|piece| {
-            String::from_utf8_lossy(&piece).replace("\x1b[K", "").lines().map(String::from).collect::<Vec<_>>()
-        }) {
-            let progress = match line.split_whitespace().collect::<Vec<_>>().as_slice() {
-                ["Building", ..] => crates_built(&line).filter(|_| building).map(|(done, total)| {
-                    last_total = total;
-                    BuildProgress::Crates { done, total }
-                }),
-                ["Compiling", name, ..] => {
-                    building |= *name != "ctx";
-                    None
-                }
-                ["Downloading", "crates", ..] => {
-                    Some(BuildProgress::Activity("downloading the runtime's crates".to_owned()))
-                }
-                [] | ["Downloading" | "Downloaded" | "Fetch", ..] => None,
-                _ => {
-                    log.push(line);
-                    None
-                }
-            };
-            if progress.is_some_and(|progress| !report(progress)) {
-                cargo.kill()?;
-                break;
-            }
-        }
-        if !cargo.wait()?.success() {
-            bail!(
-                "cargo could not build the rank runtime in {}\n{}\n\
-                 help: the first build needs the crates registry and 1 GiB of disk; it goes on from here when \
-                 you try again",
-                self.path.display(),
-                log[log.len().saturating_sub(30)..].join("\n")
-            );
-        }
-        if last_total > 0 {
-            report(BuildProgress::Crates { done: last_total, total: last_total });
-        }
-        Ok(fs::write(self.path.join(WARM_MARK), "")?)
     }
 }
 
@@ -256,10 +179,4 @@ fn claim(pool: &Path) -> std::io::Result<(PathBuf, File)> {
             Err(TryLockError::Error(error)) => return Err(error),
         }
     }
-}
-
-/// Reads cargo's `Building [==>   ] 45/180: names`.
-fn crates_built(line: &str) -> Option<(u64, u64)> {
-    let (done, total) = line.split_once("] ")?.1.split([':', ' ']).next()?.split_once('/')?;
-    Some((done.parse().ok()?, total.parse().ok()?))
 }

@@ -1,20 +1,84 @@
 //! The thread that owns evcxr. evcxr blocks until a cell has run, so it cannot share the session's thread.
 
+use std::collections::BTreeMap;
 use std::os::unix::net::UnixListener;
-use std::path::Path;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::mpsc::{Receiver, Sender};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
 
 use anyhow::{Context, Result, anyhow, bail};
 use evcxr::{CommandContext, EvalContext};
 
-use super::{BuildFolder, Event, Request, relay};
+use super::{BuildFolder, BuildProgress, Compiled, Evaluated, Ran, Request, Runtime, Target, relay};
 
-pub(super) fn work(private_dir: &Path, events: &Sender<Event>, requests: Receiver<Request>) -> Result<()> {
-    let folder = BuildFolder::prepare(&mut |progress| events.send(Event::Building(progress)).is_ok())?;
-    let mut evcxr = start_evcxr(&folder, private_dir, events.clone())?;
+/// rust-analyzer recurses deeply.
+const STACK_BYTES: usize = 64 << 20;
+
+pub(super) enum Event {
+    Building(BuildProgress),
+    Ready(Ready),
+    Compiled(Compiled),
+    Finished { result: Evaluated, variables: BTreeMap<String, String> },
+    Stopped(anyhow::Error),
+}
+
+pub(super) struct Ready {
+    pub(super) runtime: Runtime,
+    pub(super) cell_dir: PathBuf,
+}
+
+/// Dropping it ends the thread, and any build of the runtime.
+pub(super) struct Worker {
+    pub(super) requests: Sender<Request>,
+    pub(super) events: Receiver<Event>,
+    _is_warm: Arc<AtomicBool>,
+    thread: JoinHandle<()>,
+}
+
+impl Worker {
+    /// It begins once `earlier` has ended, since both use the files of `private_dir`.
+    pub(super) fn start(private_dir: &Path, target: Target, earlier: Option<Self>) -> Self {
+        let ((requests, inbox), (outbox, events)) = (channel(), channel());
+        let (is_warm, private_dir) = (Arc::new(AtomicBool::new(false)), private_dir.to_owned());
+        let warmth = Arc::downgrade(&is_warm);
+        let earlier = earlier.map(|worker| worker.thread);
+        let serve = move || {
+            earlier.map(JoinHandle::join);
+            let outcome = catch_unwind(AssertUnwindSafe(|| work(&private_dir, &target, &warmth, &outbox, inbox)));
+            if let Err(error) =
+                outcome.unwrap_or_else(|_| Err(anyhow!("evcxr panicked; the kernel's log has the details")))
+            {
+                let _ = outbox.send(Event::Stopped(error));
+            }
+        };
+        let thread = std::thread::Builder::new().name("evcxr".to_owned()).stack_size(STACK_BYTES).spawn(serve);
+        Self { requests, events, _is_warm: is_warm, thread: thread.expect("a thread can be started") }
+    }
+}
+
+fn work(
+    private_dir: &Path,
+    target: &Target,
+    is_warm: &Weak<AtomicBool>,
+    events: &Sender<Event>,
+    requests: Receiver<Request>,
+) -> Result<()> {
+    let folder =
+        BuildFolder::prepare_for(target.clone(), &mut |progress| events.send(Event::Building(progress)).is_ok())?;
+    let (session, warmth) = (events.clone(), is_warm.clone());
+    // The warm-up's own cells are answered here, since it must not wait for the user's first.
+    let deliver = move |cell: Compiled| match warmth.upgrade().is_some_and(|is_warm| is_warm.load(SeqCst)) {
+        true => drop(session.send(Event::Compiled(cell))),
+        false => cell.answer(Ran::Badly),
+    };
+    let mut evcxr = start_evcxr(&folder, private_dir, deliver)?;
     load_prelude(&mut evcxr, &folder)?;
-    let _ = events.send(Event::Ready { runtime: folder.runtime(), cell_dir: folder.cell_dir() });
+    is_warm.upgrade().inspect(|is_warm| is_warm.store(true, SeqCst));
+    let _ = events.send(Event::Ready(Ready { runtime: folder.runtime(), cell_dir: folder.cell_dir() }));
 
     for request in requests {
         let result = match request {
@@ -35,7 +99,11 @@ pub(super) fn work(private_dir: &Path, events: &Sender<Event>, requests: Receive
     Ok(())
 }
 
-fn start_evcxr(folder: &BuildFolder, private_dir: &Path, events: Sender<Event>) -> Result<CommandContext> {
+fn start_evcxr(
+    folder: &BuildFolder,
+    private_dir: &Path,
+    deliver: impl Fn(Compiled) + Send + 'static,
+) -> Result<CommandContext> {
     // evcxr would take that file in place of the one below, and build in a cold folder.
     if Path::new("evcxr.toml").exists() {
         bail!(
@@ -49,7 +117,7 @@ fn start_evcxr(folder: &BuildFolder, private_dir: &Path, events: Sender<Event>) 
     let socket = private_dir.join("relay.sock");
     let _ = std::fs::remove_file(&socket);
     let listener = UnixListener::bind(&socket).context("cannot make the relay's socket")?;
-    std::thread::spawn(move || relay::listen(listener, |cell| drop(events.send(Event::Compiled(cell)))));
+    std::thread::spawn(move || relay::listen(listener, deliver));
 
     let mut child = Command::new(crate::own_program());
     child.arg("internal").arg("relay").arg(socket);

@@ -38,6 +38,7 @@ struct Executor {
 
 impl Executor {
     fn serve(mut self, requests: Receiver<JupyterMessage>) {
+        self.session.warm_up();
         while let Ok(request) = requests.recv() {
             let Content::ExecuteRequest(cell) = &request.content else { continue };
             self.send(Outgoing::IoPub(status("busy", &request)));

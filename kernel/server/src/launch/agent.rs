@@ -30,8 +30,10 @@ fn serve(kernel_host: &str, addresses: &[SocketAddr]) -> Result<()> {
         .iter()
         .find_map(|(rank, size)| number(rank).zip(number(size)))
         .context("the launcher did not tell this process its rank\nhelp: use Open MPI's mpirun, or Slurm's srun")?;
+    let gpus = crate::gpus::visible();
     let (mut incoming, mut outgoing) = dial(kernel_host, addresses)?;
     outgoing.send(&Hello { version: VERSION.clone(), host: host_name(), rank, size })?;
+    outgoing.send(&gpus)?;
 
     let (outbox, heard) = sync_channel(64);
     std::thread::spawn(move || {
@@ -58,10 +60,13 @@ fn serve(kernel_host: &str, addresses: &[SocketAddr]) -> Result<()> {
                 std::fs::write(here(name.as_ref()), bytes)
                     .with_context(|| format!("cannot write {name} into {}", folder.path().display()))?;
             }
-            (ToAgent::Start { runtime, ranks_on_host }, None) => {
-                let runtime =
-                    Runtime { library: here(runtime.as_ref()), standard_library_dir: PathBuf::from(folder.path()) };
-                let placement = Placement { rank, size, threads: threads(ranks_on_host), memory: None };
+            (ToAgent::Start { runtime, library_dirs, ranks_on_host, gpu }, None) => {
+                let runtime = Runtime {
+                    library: here(runtime.as_ref()),
+                    standard_library_dir: PathBuf::from(folder.path()),
+                    other_library_dirs: library_dirs,
+                };
+                let placement = Placement { rank, size, threads: threads(ranks_on_host), memory: None, gpu };
                 let outbox = outbox.clone();
                 process =
                     Some(Process::start(&runtime, placement, move |heard| drop(outbox.send(FromAgent::Heard(heard))))?);

@@ -8,6 +8,7 @@ mod launcher;
 mod remote;
 mod secure;
 
+use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -37,7 +38,7 @@ static VERSION: LazyLock<String> = LazyLock::new(|| {
     format!(concat!(env!("CARGO_PKG_VERSION"), " ({:08x})"), hasher.finalize())
 });
 
-/// An agent's first message. Its form must never change, or another version could not be named.
+/// An agent's first message, which the GPUs that it sees follow. Its form must never change, or another version could not be named.
 #[derive(Serialize, Deserialize)]
 struct Hello {
     version: String,
@@ -56,7 +57,9 @@ enum ToAgent {
     },
     Start {
         runtime: String,
+        library_dirs: Vec<PathBuf>,
         ranks_on_host: usize,
+        gpu: Option<usize>,
     },
     Tell(ToRank),
     Kill,

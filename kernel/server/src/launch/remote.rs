@@ -8,8 +8,9 @@ use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use rankbook_wire::{self as wire, Task, ToRank};
 
 use super::secure::{Incoming, Outgoing};
-use super::{FromAgent, HEARTBEAT, Hello, SILENCE, ToAgent};
+use super::{FromAgent, HEARTBEAT, Hello, SILENCE, ToAgent, VERSION};
 use crate::compiler::Runtime;
+use crate::gpus::Visible;
 use crate::ranks::{Heard, Loss};
 
 enum Delivery {
@@ -20,6 +21,7 @@ enum Delivery {
 
 pub(crate) struct Remote {
     pub(super) hello: Hello,
+    pub(crate) gpus: Visible,
     /// A thread does the writing, so that a dead link never holds up the kernel.
     outbox: Sender<Delivery>,
     incoming: Option<Incoming>,
@@ -28,7 +30,9 @@ pub(crate) struct Remote {
 
 impl Remote {
     pub(super) fn greet(mut incoming: Incoming, mut outgoing: Outgoing) -> std::io::Result<Self> {
-        let (hello, (outbox, deliveries)) = (wire::receive(&mut incoming)?, channel());
+        let (hello, (outbox, deliveries)): (Hello, _) = (wire::receive(&mut incoming)?, channel());
+        // Of another version, only the greeting can be read.
+        let gpus = if hello.version == *VERSION { wire::receive(&mut incoming)? } else { Ok(Vec::new()) };
         let (socket, writers) = (incoming.socket.try_clone()?, incoming.socket.try_clone()?);
         std::thread::spawn(move || {
             let next = || match deliveries.recv_timeout(HEARTBEAT) {
@@ -42,7 +46,7 @@ impl Remote {
             while next().is_some_and(|message| outgoing.send(&message).is_ok()) {}
             writers.shutdown(Shutdown::Both)
         });
-        Ok(Self { hello, outbox, incoming: Some(incoming), socket })
+        Ok(Self { hello, gpus, outbox, incoming: Some(incoming), socket })
     }
 
     pub(crate) fn host(&self) -> &str {
@@ -54,10 +58,12 @@ impl Remote {
         mut self,
         runtime: &Runtime,
         ranks_on_host: usize,
+        gpu: Option<usize>,
         mut hear: impl FnMut(Heard) + Send + 'static,
     ) -> Self {
         runtime.files().for_each(|file| self.deliver(Delivery::File(file)));
-        self.deliver(Delivery::Message(ToAgent::Start { runtime: file_name(&runtime.library), ranks_on_host }));
+        let (runtime, library_dirs) = (file_name(&runtime.library), runtime.other_library_dirs.clone());
+        self.deliver(Delivery::Message(ToAgent::Start { runtime, library_dirs, ranks_on_host, gpu }));
         let (Some(mut incoming), host) = (self.incoming.take(), self.host().to_owned()) else { return self };
         std::thread::spawn(move || {
             let lost = |how: String| Loss { how, last_output: String::new() };

@@ -5,6 +5,7 @@ mod output;
 mod process;
 mod rank;
 mod recorder;
+mod site;
 mod task;
 mod waits;
 
@@ -12,13 +13,13 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use rankbook_events::RankSet;
 use rankbook_runs::Store;
 use rankbook_wire::{Departure, FromRank, Status, Task, ToRank};
 
 pub(crate) use process::{Heard, Loss, Placement, Process, ending_if_exited};
 use rank::{Handle, Rank};
 use recorder::Recorder;
+pub(crate) use site::{Backend, Layout, Site};
 pub(crate) use task::Outcome;
 use task::Phase;
 
@@ -30,14 +31,6 @@ use crate::signals::Signals;
 /// How long a rank that is not in a task has to answer.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-/// How many ranks, and who starts them.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Layout {
-    pub(crate) size: usize,
-    /// With none, they are the kernel's own children, on shared memory.
-    pub(crate) launcher: Option<String>,
-}
-
 /// The fields are dropped in order: the ranks, then their launcher, and the recorder once every event is in.
 pub(crate) struct Ranks {
     ranks: Vec<Rank>,
@@ -45,33 +38,29 @@ pub(crate) struct Ranks {
     launcher: Option<Launcher>,
     recorder: Recorder,
     pub(crate) layout: Layout,
-    /// The hosts that a launcher chose, and their ranks.
-    pub(crate) hosts: Vec<(RankSet, String)>,
+    pub(crate) backend: Backend,
     pub(crate) has_trainer: bool,
 }
 
 impl Ranks {
     pub(crate) fn start(
-        layout: Layout,
+        site: Site,
         runtime: &Runtime,
         store: &Store,
         signals: &Signals,
         show: Sink<'_>,
     ) -> Result<Self> {
+        let Site { remotes, launcher, layout, backend, gpus, .. } = site;
         // Bounded, so that a flood of output slows the ranks down and does not fill the kernel's memory.
         let ((outbox, inbox), size) = (sync_channel(256), layout.size);
         let recorder = Recorder::start(store.clone(), size);
-        let mut ranks =
-            Self { ranks: Vec::new(), inbox, launcher: None, recorder, layout, hosts: Vec::new(), has_trainer: false };
+        let mut ranks = Self { ranks: Vec::new(), inbox, launcher, recorder, layout, backend, has_trainer: false };
 
-        if let Some(command) = &ranks.layout.launcher {
-            let (launcher, remotes) = Launcher::launch(command, size, signals, show)?;
-            ranks.launcher = Some(launcher);
-            ranks.hosts = RankSet::group(remotes.iter().map(|remote| remote.host().to_owned()).enumerate());
+        if ranks.launcher.is_some() {
+            let hosts: Vec<_> = remotes.iter().map(|remote| remote.host().to_owned()).collect();
             for (rank, remote) in remotes.into_iter().enumerate() {
-                let neighbours =
-                    ranks.hosts.iter().find(|(_, host)| host == remote.host()).map_or(1, |(ranks, _)| ranks.len());
-                let start = |hear| Ok(Handle::Remote(remote.start(runtime, neighbours, hear)));
+                let neighbours = hosts.iter().filter(|host| *host == remote.host()).count();
+                let start = |hear| Ok(Handle::Remote(remote.start(runtime, neighbours, gpus.get(rank).copied(), hear)));
                 ranks.ranks.push(Rank::start(rank, outbox.clone(), ranks.recorder.inlet(), start)?);
             }
         } else {
@@ -80,7 +69,7 @@ impl Ranks {
                 .context("cannot make shared memory")?;
             let threads = std::thread::available_parallelism().map_or(1, |cores| (cores.get() / size).max(1));
             for rank in 0..size {
-                let placement = Placement { rank, size, threads, memory: Some(&memory) };
+                let placement = Placement { rank, size, threads, memory: Some(&memory), gpu: gpus.get(rank).copied() };
                 let start = |hear| Process::start(runtime, placement, hear).map(Handle::Local);
                 ranks.ranks.push(Rank::start(rank, outbox.clone(), ranks.recorder.inlet(), start)?);
             }

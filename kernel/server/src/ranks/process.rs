@@ -42,6 +42,7 @@ pub(crate) struct Placement<'a> {
     pub(crate) threads: usize,
     /// With none, the ranks use MPI.
     pub(crate) memory: Option<&'a OwnedFd>,
+    pub(crate) gpu: Option<usize>,
 }
 
 pub(crate) struct Process {
@@ -57,9 +58,9 @@ impl Process {
         placement: Placement<'_>,
         hear: impl FnMut(Heard) + Send + 'static,
     ) -> Result<Self> {
-        let (Placement { rank, size, threads, memory }, (link, theirs)) = (placement, UnixStream::pair()?);
+        let (Placement { rank, size, threads, memory, gpu }, (link, theirs)) = (placement, UnixStream::pair()?);
         let transport = if memory.is_some() { Transport::SharedMemory } else { Transport::Mpi };
-        wire::send(&link, &ToRank::Join { rank, size, transport })?;
+        wire::send(&link, &ToRank::Join { rank, size, transport, gpu })?;
         memory.map(|memory| wire::send_descriptor(&link, memory)).transpose()?;
         let child = command(runtime, threads)?
             .stdin(OwnedFd::from(theirs))
@@ -111,7 +112,10 @@ fn command(runtime: &Runtime, threads: usize) -> Result<Command> {
     let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     let inherited = std::env::split_paths(&inherited).filter(|path| !path.as_os_str().is_empty());
     let own = runtime.library.parent().into_iter().chain([&*runtime.standard_library_dir]).map(Into::into);
-    command.env("LD_LIBRARY_PATH", std::env::join_paths(own.chain(inherited))?);
+    command
+        .env("LD_LIBRARY_PATH", std::env::join_paths(own.chain(inherited).chain(runtime.other_library_dirs.clone()))?);
+    // It would override rankbook's own setting, and a collective could then not be aborted.
+    command.env_remove("NCCL_COMM_BLOCKING");
 
     // With RUST_BACKTRACE set, candle would put a backtrace into the text of every error.
     for (name, default) in [("RAYON_NUM_THREADS", threads.to_string()), ("RUST_LIB_BACKTRACE", "0".to_owned())] {

@@ -197,14 +197,23 @@ impl Supervision<'_> {
             working.for_each(|rank| self.ranks.ranks[rank].kill());
         } else if self.stuck_named && signals.interrupts() > 1 {
             // Only once the user has been told the price, so that a double click cannot cost the model.
-            stuck.for_each(|rank| self.ranks.ranks[rank].kill());
+            for rank in stuck {
+                let process = &self.ranks.ranks[rank];
+                if self.waits.is_on_device(rank) { process.tell(&ToRank::Abort) } else { process.kill() }
+            }
             (self.outcome.killed_on_request, self.stuck_named, self.interrupted_at) =
                 (true, false, Some(Instant::now()));
         } else if overdue && !self.stuck_named && stuck.clone().next().is_some() {
             self.stuck_named = true;
             signals.count_as_one_interrupt();
-            let ranks: rankbook_events::RankSet = stuck.collect();
-            let notice = format!("Still running on {ranks}. Interrupt again to kill what is running there.\n");
+            let cure = match stuck.clone().all(|rank| self.waits.is_on_device(rank)) {
+                true => "abort the collective on the GPU; the model is kept",
+                false => "kill what is running there",
+            };
+            let notice = format!(
+                "Still running on {}. Interrupt again to {cure}.\n",
+                stuck.collect::<rankbook_events::RankSet>()
+            );
             (self.show)(Shown::Text(Stream::Stderr, notice));
         }
     }

@@ -56,7 +56,15 @@ impl Waits {
     }
 
     pub(super) fn is_waiting(&self, rank: usize) -> bool {
-        self.closed.front().and_then(|round| round.get(&rank)).is_some_and(Option::is_some)
+        self.closed
+            .front()
+            .and_then(|round| round.get(&rank))
+            .is_some_and(|wait| wait.as_ref().is_some_and(|wait| wait.for_rank.is_some()))
+    }
+
+    /// Whether it has a collective on its device, which every rank has entered.
+    pub(super) fn is_on_device(&self, rank: usize) -> bool {
+        self.closed.front().and_then(|round| round.get(&rank)?.as_ref()).is_some_and(|wait| wait.for_rank.is_none())
     }
 
     /// The ranks in a ring of waits.
@@ -66,7 +74,7 @@ impl Waits {
             let (newest, middle, oldest) = (newest?, middle?, oldest?);
             // One look may have been under way when the middle round was answered.
             let is_same = (newest.serial, newest.for_rank) == (oldest.serial, oldest.for_rank);
-            (is_same && newest.looks > middle.looks + 1).then_some(newest.for_rank)
+            (is_same && newest.looks > middle.looks + 1).then_some(newest.for_rank?)
         };
         let ranks: Vec<usize> = self.closed.front().into_iter().flat_map(Round::keys).copied().collect();
         let is_in_ring = |&rank: &usize| {
@@ -84,7 +92,8 @@ impl Waits {
         }
         let mut notice = format!("After {LONG_WAIT_SECONDS} s, and going on:\n");
         for (ranks, (call, awaited)) in RankSet::group(waits.map(|(rank, wait)| (rank, (&wait.call, wait.for_rank)))) {
-            let _ = writeln!(notice, "  {ranks} waiting for rank {awaited}, in {call}");
+            let awaited = awaited.map_or("the device".to_owned(), |rank| format!("rank {rank}"));
+            let _ = writeln!(notice, "  {ranks} waiting for {awaited}, in {call}");
         }
         Some(notice)
     }
@@ -97,7 +106,7 @@ mod tests {
     /// Each round, newest first, has each rank's serial, awaited rank and looks.
     fn after(rounds: [&[(u64, usize, u64)]; 3]) -> Waits {
         let wait = |&(serial, for_rank, looks): &(u64, usize, u64)| {
-            Some(Wait { call: "barrier".to_owned(), serial, for_rank, looks, seconds: looks })
+            Some(Wait { call: "barrier".to_owned(), serial, for_rank: Some(for_rank), looks, seconds: looks })
         };
         Waits { closed: rounds.map(|round| round.iter().map(wait).enumerate().collect()).into(), ..Waits::default() }
     }

@@ -6,54 +6,42 @@ use std::sync::Arc;
 use rankbook_events::RankSet;
 use rankbook_wire::Task;
 
-use super::{State, failure};
-use crate::compiler::{Compiler, Ran, Request};
+use super::{Session, failure};
+use crate::compiler::{Ran, Request};
 use crate::ranks::Outcome;
 use crate::shown::{CellError, Shown, Sink, Stream, plain};
 use crate::source::{Cell, render_compile_errors};
 
-impl State {
-    pub(super) fn run_code(
-        &mut self,
-        cell: &Arc<Cell>,
-        number: u64,
-        compiler: &mut Compiler,
-        show: Sink<'_>,
-    ) -> Result<(), CellError> {
-        self.require_survivors(compiler, show)?;
-        let stale = self.history.made_stale_by(cell, &compiler.variables);
+impl Session {
+    pub(super) fn run_code(&mut self, cell: &Arc<Cell>, number: u64, show: Sink<'_>) -> Result<(), CellError> {
+        self.require_survivors(show)?;
+        let stale = self.history.made_stale_by(cell, &self.compiler.variables);
         if !stale.is_empty() {
             // A cell that does not compile must cost nothing.
-            compiler
+            self.compiler
                 .ask_without_ranks(Request::Check(cell.code.clone()))
                 .map_err(|error| compile_error(error, cell, number))?;
             let drops = Arc::new(Cell::new(stale.iter().map(|name| format!("::std::mem::drop({name});")).collect()));
-            self.compile_and_run(&drops, number, compiler, show)?;
+            self.compile_and_run(&drops, number, show)?;
             let notice =
                 format!("This cell redefines their types, so these variables were dropped: {}\n", stale.join(", "));
             show(Shown::Text(Stream::Stderr, notice));
         }
-        self.compile_and_run(cell, number, compiler, show)
+        self.compile_and_run(cell, number, show)
     }
 
-    pub(super) fn require_survivors(&mut self, compiler: &Compiler, show: Sink<'_>) -> Result<(), CellError> {
-        let ranks = self.ranks(compiler, show)?;
+    pub(super) fn require_survivors(&mut self, show: Sink<'_>) -> Result<(), CellError> {
+        let ranks = self.ranks(show)?;
         if ranks.lost().count() == ranks.size() {
             return Err(CellError::new("RankLost", "every rank is lost\nhelp: :restart starts new ones"));
         }
         Ok(())
     }
 
-    fn compile_and_run(
-        &mut self,
-        cell: &Arc<Cell>,
-        number: u64,
-        compiler: &mut Compiler,
-        show: Sink<'_>,
-    ) -> Result<(), CellError> {
-        let known_before: BTreeSet<String> = compiler.variables.keys().cloned().collect();
+    fn compile_and_run(&mut self, cell: &Arc<Cell>, number: u64, show: Sink<'_>) -> Result<(), CellError> {
+        let known_before: BTreeSet<String> = self.compiler.variables.keys().cloned().collect();
         let (mut outcome, mut withheld) = (None::<Outcome>, false);
-        let evaluated = compiler.ask(Request::Evaluate(cell.code.clone()), |compiled, generated| {
+        let evaluated = self.compiler.ask(Request::Evaluate(cell.code.clone()), |compiled, generated| {
             let Some(ranks) = self.ranks.as_mut().filter(|_| !self.signals.wants_stop()) else {
                 withheld = true;
                 return Ran::NotAtAll;
@@ -74,7 +62,7 @@ impl State {
             Err(evcxr::Error::CompilationErrors(errors))
                 if errors.iter().all(|error| error.spanned_messages().iter().all(|label| label.span.is_none())) =>
             {
-                let checked = compiler.ask_without_ranks(Request::Check(cell.code.clone())).err();
+                let checked = self.compiler.ask_without_ranks(Request::Check(cell.code.clone())).err();
                 return Err(compile_error(checked.unwrap_or(evcxr::Error::CompilationErrors(errors)), cell, number));
             }
             Err(error) => return Err(compile_error(error, cell, number)),
@@ -91,7 +79,7 @@ impl State {
         };
         let mut lost = known_before;
         lost.extend(cell.bound.iter().cloned());
-        lost.retain(|name| !compiler.variables.contains_key(name));
+        lost.retain(|name| !self.compiler.variables.contains_key(name));
         error.text += &failure::what_survives(&lost, self.ranks.as_ref());
         Err(error)
     }

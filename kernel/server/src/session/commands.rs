@@ -2,31 +2,32 @@
 
 use rankbook_wire::Task;
 
-use super::{State, failure, shell, tables};
-use crate::compiler::{Compiler, Evaluated, Request};
-use crate::ranks::Layout;
+use super::{Session, failure, shell, tables};
+use crate::compiler::{Evaluated, Request};
 use crate::shown::{CellError, Shown, Sink, Stream};
 use crate::source::{Command, HELP, History};
 
-impl State {
-    pub(super) fn obey(&mut self, command: Command, compiler: &mut Compiler, show: Sink<'_>) -> Result<(), CellError> {
+impl Session {
+    pub(super) fn obey(&mut self, command: Command, show: Sink<'_>) -> Result<(), CellError> {
         let text = match command {
-            Command::Ranks(layout) => self.choose_ranks(layout, compiler, show)?,
-            Command::Status => tables::status(&self.ranks(compiler, show)?.status()),
-            Command::Step(count) => return self.step(count, compiler, show),
-            Command::Restart => self.restart(compiler, show)?,
+            Command::Ranks(layout) => self.choose_ranks(layout, show)?,
+            Command::Status => tables::status(&self.ranks(show)?.status()),
+            Command::Step(count) => return self.step(count, show),
+            Command::Restart => self.restart(show)?,
             Command::Clear => {
-                let restarted = self.restart(compiler, show)?;
-                (self.history, self.dependencies) = (History::default(), Default::default());
-                as_command(compiler.ask_without_ranks(Request::Clear))?;
-                // Without the dependencies the runtime may have been built again.
-                self.ranks = None;
-                restarted + "Functions, types and dependencies are forgotten.\n"
+                self.ready_compiler(show)?;
+                let dropped = self.stop_ranks()?;
+                (self.history, self.dependencies) = (History::default(), Vec::new());
+                as_command(self.compiler.ask_without_ranks(Request::Clear))?;
+                self.start_ranks(show)? + &dropped + "Functions, types and dependencies are forgotten.\n"
             }
             Command::Shell(command) => return shell::run(&command, &self.signals, show),
             Command::Help => format!("{HELP}\n"),
-            Command::Dependency(line) => self.add_dependency(line, compiler, show)?,
-            Command::Evcxr(line) => as_command(compiler.ask_without_ranks(Request::Evaluate(line)))?,
+            Command::Dependency(line) => self.add_dependency(line, show)?,
+            Command::Evcxr(line) => {
+                self.ready_compiler(show)?;
+                as_command(self.compiler.ask_without_ranks(Request::Evaluate(line)))?
+            }
         };
         if !text.is_empty() {
             show(Shown::Text(Stream::Stdout, text));
@@ -34,37 +35,8 @@ impl State {
         Ok(())
     }
 
-    fn choose_ranks(&mut self, layout: Layout, compiler: &mut Compiler, show: Sink<'_>) -> Result<String, CellError> {
-        let (size, before) = (layout.size, self.chosen.replace(layout));
-        let actual = self.layout()?;
-        if self.ranks.as_ref().is_some_and(|ranks| ranks.layout == actual && ranks.lost().next().is_none()) {
-            return Ok(String::new());
-        }
-        if actual.size != size {
-            show(Shown::Text(Stream::Stdout, format!("--ranks {} overrides `:ranks {size}`.\n", actual.size)));
-        }
-        // Settings that do not work must not be tried again by every later cell.
-        self.restart(compiler, show).inspect_err(|_| self.chosen = before)
-    }
-
-    fn restart(&mut self, compiler: &mut Compiler, show: Sink<'_>) -> Result<String, CellError> {
-        let mut dropped: Vec<String> = compiler.variables.keys().cloned().collect();
-        as_command(compiler.forget_variables())?;
-        if self.ranks.take().is_some_and(|ranks| ranks.has_trainer) {
-            dropped.push("Trainer::latest()".to_owned());
-        }
-        let dropped = if dropped.is_empty() { String::new() } else { format!(" Dropped: {}.", dropped.join(", ")) };
-        let ranks = self
-            .ranks(compiler, show)
-            .map_err(|error| CellError { text: format!("{}\n{}", error.text, dropped.trim_start()), ..error })?;
-        let hosts: Vec<_> = ranks.hosts.iter().map(|(ranks, host)| format!("{ranks} on {host}")).collect();
-        let over = if hosts.is_empty() { "shared memory".to_owned() } else { format!("MPI: {}", hosts.join("; ")) };
-        let count = if ranks.size() == 1 { "1 rank".to_owned() } else { format!("{} ranks", ranks.size()) };
-        Ok(format!("Started {count} on the CPU, over {over}.{dropped}\n"))
-    }
-
-    fn step(&mut self, count: u64, compiler: &Compiler, show: Sink<'_>) -> Result<(), CellError> {
-        self.require_survivors(compiler, show)?;
+    fn step(&mut self, count: u64, show: Sink<'_>) -> Result<(), CellError> {
+        self.require_survivors(show)?;
         let Some(ranks) = self.ranks.as_mut().filter(|ranks| ranks.has_trainer) else {
             return Err(CellError::command(
                 "there is no trainer to step\nhelp: build one with Trainer::builder(&params)",
@@ -84,7 +56,7 @@ impl State {
 
     /// A crate may turn on a feature of one that the runtime uses. cargo then builds the runtime again, and cells no
     /// longer fit the one that the ranks have loaded.
-    fn add_dependency(&mut self, line: String, compiler: &mut Compiler, show: Sink<'_>) -> Result<String, CellError> {
+    fn add_dependency(&mut self, line: String, show: Sink<'_>) -> Result<String, CellError> {
         if self.dependencies.contains(&line) {
             return Ok(String::new());
         }
@@ -94,22 +66,23 @@ impl State {
                  help: save it with Trainer::latest()?.params().save(path)?, run :restart, and add the :dep first",
             ));
         }
-        let built_at = |compiler: &Compiler| compiler.runtime.library.metadata().and_then(|file| file.modified()).ok();
-        let before = built_at(compiler);
-        if let Err(error) = as_command(compiler.ask_without_ranks(Request::Evaluate(line.clone()))) {
+        let library = self.ready_compiler(show)?.library;
+        let built_at = || library.metadata().and_then(|file| file.modified()).ok();
+        let before = built_at();
+        if let Err(error) = as_command(self.compiler.ask_without_ranks(Request::Evaluate(line.clone()))) {
             // Puts the runtime back as it was.
-            let _ = compiler.ask_without_ranks(Request::Evaluate("();".to_owned()));
+            let _ = self.compiler.ask_without_ranks(Request::Evaluate("();".to_owned()));
             return Err(error);
         }
-        self.dependencies.insert(line);
-        if self.ranks.is_none() || built_at(compiler) == before {
+        self.dependencies.push(line);
+        if self.ranks.is_none() || built_at() == before {
             return Ok(String::new());
         }
-        Ok("That crate changes a part of the ranks' runtime. ".to_owned() + &self.restart(compiler, show)?)
+        Ok("That crate changes a part of the ranks' runtime. ".to_owned() + &self.restart(show)?)
     }
 }
 
-fn as_command(evaluated: Evaluated) -> Result<String, CellError> {
+pub(super) fn as_command(evaluated: Evaluated) -> Result<String, CellError> {
     let outputs = evaluated.map_err(|error| CellError::command(error.to_string()))?;
     Ok(outputs.get("text/plain").unwrap_or_default().trim_end().lines().map(|line| format!("{line}\n")).collect())
 }

@@ -17,7 +17,8 @@ pub(super) fn status(ranks: &[Result<Status, String>]) -> String {
             status.host.clone(),
             status.pid.to_string(),
             status.device.clone(),
-            text::bytes(status.resident_bytes),
+            text::bytes(status.resident_bytes)
+                + &status.gpu_bytes.map(|bytes| format!(", GPU {}", text::bytes(bytes))).unwrap_or_default(),
             status.steps.map_or("-".to_owned(), text::count),
             status.collective.clone().unwrap_or("idle".to_owned()),
         ],

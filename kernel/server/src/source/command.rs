@@ -1,7 +1,7 @@
 //! The commands at the top of a cell.
 
 use crate::MAX_RANKS;
-use crate::ranks::Layout;
+use crate::ranks::{Backend, Layout};
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Command {
@@ -21,6 +21,7 @@ pub(crate) enum Command {
 pub(crate) const HELP: &str = "\
 :ranks N         start N ranks; with other settings, restart them and drop all variables
                  --launcher \"mpirun -np N ...\" starts them on other hosts
+                 --backend shm or mpi keeps them on the CPU, and nccl insists on GPUs
 :status          show each rank's host, pid, device, memory and step
 :step [N]        take N steps of the newest trainer, and show each rank's loss
 :restart         restart the ranks and drop all variables
@@ -129,19 +130,18 @@ fn parse_ranks(line: &str) -> Result<Command, String> {
                 .ok_or(format!("{flag} needs a value"))?,
         );
     }
-    match (backend, launcher) {
-        (None | Some("shm"), None) | (None | Some("mpi"), Some(_)) => {
-            Ok(Command::Ranks(Layout { size, launcher: launcher.map(String::from) }))
-        }
-        (Some("mpi"), None) => Err(format!("--backend mpi needs a launcher, {EXAMPLE}")),
+    let backend = match (backend, launcher) {
+        (None, _) => None,
+        (Some("nccl"), _) => Some(Backend::Nccl),
+        (Some("shm"), None) => Some(Backend::Shm),
+        (Some("mpi"), Some(_)) => Some(Backend::Mpi),
+        (Some("mpi"), None) => return Err(format!("--backend mpi needs a launcher, {EXAMPLE}")),
         (Some("shm"), Some(_)) => {
-            Err("--backend shm cannot span a launcher's hosts; leave out one of the two".to_owned())
+            return Err("--backend shm cannot span a launcher's hosts; leave out one of the two".to_owned());
         }
-        (Some("nccl"), _) => {
-            Err("--backend nccl needs GPU ranks, and this rankbook trains on the CPU; use shm or mpi".to_owned())
-        }
-        (Some(other), _) => Err(format!("--backend is {other:?}, but it must be shm or mpi")),
-    }
+        (Some(other), _) => return Err(format!("--backend is {other:?}, but it must be shm, nccl or mpi")),
+    };
+    Ok(Command::Ranks(Layout { size, backend, launcher: launcher.map(String::from) }))
 }
 
 #[cfg(test)]
@@ -151,7 +151,7 @@ mod tests {
     #[test]
     fn commands_end_at_the_first_line_of_rust() {
         let (commands, code) = split_commands("// two\n :ranks 2 // why\r\n\n:step\n::std::f();\n:step").unwrap();
-        assert_eq!(commands, [Command::Ranks(Layout { size: 2, launcher: None }), Command::Step(1)]);
+        assert_eq!(commands, [Command::Ranks(Layout { size: 2, backend: None, launcher: None }), Command::Step(1)]);
         assert_eq!(code, "// two\n\n\n\n::std::f();\n:step");
     }
 

@@ -31,6 +31,15 @@ impl History {
         self.runs.push(Compilation { number, cell: cell.clone(), library, generated });
     }
 
+    /// Each cell's functions, types and imports, in order.
+    pub(crate) fn definitions(&self) -> Vec<String> {
+        let texts =
+            self.runs.iter().map(|run| run.cell.items.iter().map(|item| item.text.clone() + "\n").collect::<String>());
+        let mut all: Vec<String> = texts.filter(|text| !text.is_empty()).collect();
+        all.dedup();
+        all
+    }
+
     /// Points at where a failure was raised, and at the running cell's statement if that is elsewhere.
     pub(crate) fn point_at(&self, place: Option<&Place>, statement: Option<u32>) -> String {
         let raised = place.and_then(|place| self.locate(place));

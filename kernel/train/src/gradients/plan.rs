@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use candle_core::Tensor;
+use candle_core::{Device, Tensor};
 use rankbook_collective::Reduce;
 
 use crate::group::Group;
@@ -31,8 +31,7 @@ pub(crate) fn backward_order(
     let visits: HashMap<_, _> = loss.sorted_nodes().into_iter().map(Tensor::id).zip(0_u32..).collect();
     let mine: Vec<u32> =
         parameters.iter().map(|parameter| visits.get(&parameter.node.id()).copied().unwrap_or(u32::MAX)).collect();
-    let earliest =
-        world.all_reduce(&Tensor::new(mine, parameters[0].master.device())?, Reduce::Min)?.to_vec1::<u32>()?;
+    let earliest = world.all_reduce(&Tensor::new(mine, &Device::Cpu)?, Reduce::Min)?.to_vec1::<u32>()?;
     let mut order: Vec<_> = earliest.into_iter().zip(parameters).collect();
     order.sort_by_key(|(visit, _)| *visit);
 

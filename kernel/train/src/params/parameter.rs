@@ -3,9 +3,9 @@
 //! The model holds a lasting node whose storage is the working copy. candle calls that node's backward function as
 //! soon as its gradient is whole, with tied uses summed, which gives any model a gradient hook.
 
-use candle_core::backend::BackendDevice;
+use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::cpu_backend::CpuDevice;
-use candle_core::{CpuStorage, CustomOp1, DType, Layout, Shape, Tensor, Var};
+use candle_core::{CpuStorage, CudaStorage, CustomOp1, DType, Layout, Shape, Tensor, Var};
 
 use crate::{Result, gradients, kernels};
 
@@ -64,6 +64,10 @@ impl CustomOp1 for Mirror {
 
     fn cpu_fwd(&self, _anchor: &CpuStorage, _layout: &Layout) -> Result<(CpuStorage, Shape)> {
         Ok((CpuDevice.zeros_impl(&self.shape, self.dtype)?, self.shape.clone()))
+    }
+
+    fn cuda_fwd(&self, anchor: &CudaStorage, _layout: &Layout) -> Result<(CudaStorage, Shape)> {
+        Ok((anchor.device().zeros_impl(&self.shape, self.dtype)?, self.shape.clone()))
     }
 
     fn bwd(&self, _anchor: &Tensor, node: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {

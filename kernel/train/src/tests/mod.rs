@@ -3,6 +3,7 @@
 mod collectives;
 mod data;
 mod evaluate;
+mod gpu_kernels;
 mod loss_scale;
 mod overflow;
 mod parameters;

@@ -1,34 +1,56 @@
 //! The one small collective at which all ranks decide a step's fate, and the search for who caused an overflow.
+//!
+//! Invariant: a rank enters it only after its device has finished the step's collectives, and it runs on host memory.
+//! So if NCCL fails on one rank, no rank updates.
 
-use candle_core::Tensor;
+use candle_core::{Device, Tensor};
 use rankbook_collective::Reduce;
 use rankbook_events::{Origin, Overflow, RankSet};
 
+use crate::context::Context;
 use crate::gradients::Buckets;
 use crate::group::Group;
 use crate::params::Params;
 use crate::{Result, refuse};
+
+/// What one rank knows of a step before the ranks agree.
+pub(super) struct Readings {
+    /// The loss, and then each logged value.
+    pub(super) means: Vec<f64>,
+    faults: Vec<f64>,
+    squares: Vec<f64>,
+}
 
 pub(super) struct Agreement {
     pub(super) overflow: Option<Overflow>,
     pub(super) stop: bool,
     pub(super) mean_loss: f64,
     pub(super) grad_norm: f64,
-    /// The `own` values, read from the device along with the rest.
-    pub(super) own: Vec<f64>,
 }
 
-/// `own` is f64: this rank's loss, and then whatever else the step wants to read.
-pub(super) fn agree(world: &Group, step: u64, buckets: &Buckets, own: &Tensor, wants_stop: bool) -> Result<Agreement> {
-    let loss = own.narrow(0, 0, 1)?;
-    let squares = buckets.squares.sum_keepdim(0)?;
-    let stop = Tensor::new(&[f64::from(wants_stop)], own.device())?;
+impl Readings {
+    /// This is a step's one wait for the device. `means` is f64.
+    pub(super) fn take(context: &Context, buckets: &Buckets, means: &Tensor) -> Result<Self> {
+        let all = Tensor::cat(&[&buckets.faults, &buckets.squares, means], 0)?;
+        context.wait_for_device()?;
+        let mut faults = all.to_vec1::<f64>()?;
+        let mut squares = faults.split_off(buckets.slots.len());
+        Ok(Self { means: squares.split_off(buckets.slots.len()), faults, squares })
+    }
+}
+
+pub(super) fn agree(
+    world: &Group,
+    step: u64,
+    buckets: &Buckets,
+    own: &Readings,
+    wants_stop: bool,
+) -> Result<Agreement> {
+    let squares: f64 = own.squares.iter().sum();
     // Sums of f32 values cannot overflow in f64, so each sum is finite exactly if all of its terms are.
-    let sums =
-        world.all_reduce(&Tensor::cat(&[&loss, &buckets.faults.sum_keepdim(0)?, &squares, &stop], 0)?, Reduce::Sum)?;
-    let mut values = Tensor::cat(&[&sums, &squares, own], 0)?.to_vec1::<f64>()?;
-    let own = values.split_off(5);
-    let [losses, faults, all_squares, stops, squares] = values[..] else { unreachable!("five values were kept") };
+    let mine = Tensor::new(&[own.means[0], own.faults.iter().sum(), squares, f64::from(wants_stop)], &Device::Cpu)?;
+    let sums = world.all_reduce(&mine, Reduce::Sum)?.to_vec1::<f64>()?;
+    let [losses, faults, all_squares, stops] = sums[..] else { unreachable!("four values were summed") };
 
     let origin = if !losses.is_finite() {
         Some(Origin::Forward)
@@ -38,11 +60,10 @@ pub(super) fn agree(world: &Group, step: u64, buckets: &Buckets, own: &Tensor, w
         (!all_squares.is_finite()).then_some(Origin::Reduce)
     };
     Ok(Agreement {
-        overflow: origin.map(|origin| attribute(world, step, buckets, &loss, origin)).transpose()?,
+        overflow: origin.map(|origin| attribute(world, step, buckets, own, origin)).transpose()?,
         stop: stops > 0.0,
         mean_loss: losses / world.size() as f64,
         grad_norm: squares.sqrt(),
-        own,
     })
 }
 
@@ -61,9 +82,10 @@ pub(super) fn check_replicas(world: &Group, params: &Params) -> Result<()> {
     Ok(())
 }
 
-fn attribute(world: &Group, step: u64, buckets: &Buckets, loss: &Tensor, origin: Origin) -> Result<Overflow> {
-    let tests = if origin == Origin::Reduce { &buckets.squares } else { &buckets.faults };
-    let table = world.all_gather(&Tensor::cat(&[loss, tests], 0)?.unsqueeze(0)?)?.to_vec2::<f64>()?;
+fn attribute(world: &Group, step: u64, buckets: &Buckets, own: &Readings, origin: Origin) -> Result<Overflow> {
+    let tests = if origin == Origin::Reduce { &own.squares } else { &own.faults };
+    let mine = Tensor::new([&own.means[..1], tests].concat(), &Device::Cpu)?;
+    let table = world.all_gather(&mine.unsqueeze(0)?)?.to_vec2::<f64>()?;
     let failed = |test: f64| if origin == Origin::Reduce { !test.is_finite() } else { test > 0.0 };
     let guilty = |row: &[f64]| match origin {
         Origin::Forward => !row[0].is_finite(),

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use candle_core::Tensor;
+use candle_core::{Device, Tensor};
 use rankbook_collective::Reduce;
 use rankbook_events::{RankSet, RunSetup};
 
@@ -180,7 +180,7 @@ fn agree_on_run(context: &Arc<Context>, setup: &RunSetup, params: &Params) -> Re
         }
     }
     check_replicas(&world, params)?;
-    let next = Tensor::new(&[context.highest_run.load(SeqCst) as i64 + 1], &context.device)?;
+    let next = Tensor::new(&[context.highest_run.load(SeqCst) as i64 + 1], &Device::Cpu)?;
     let number = world.all_reduce(&next, Reduce::Max)?.to_vec1::<i64>()?[0] as u64;
     context.highest_run.store(number, SeqCst);
     Ok(number)

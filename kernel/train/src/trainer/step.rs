@@ -11,7 +11,7 @@ use std::time::Instant;
 use candle_core::{DType, Tensor};
 use rankbook_events::{Decision, Event, Overflow, ScaleChange, Step};
 
-use super::agreement::{agree, check_replicas};
+use super::agreement::{Readings, agree, check_replicas};
 use super::{Machinery, Run};
 use crate::gradients::{self, Buckets};
 use crate::group::Group;
@@ -77,14 +77,15 @@ impl Run {
 
         let Passes { buckets, means, logged_names } = self.passes(&mut machinery, &world, step, scale)?;
         buckets.unscale(f64::from(scale) * self.settings.accumulate as f64 * world.size() as f64)?;
-        let agreed = agree(&world, step, &buckets, &means, self.context.wants_stop())?;
+        let own = Readings::take(&self.context, &buckets, &means)?;
+        let agreed = agree(&world, step, &buckets, &own, self.context.wants_stop())?;
         let skipped = agreed.overflow.is_some();
         if !skipped {
             self.update(&buckets, agreed.grad_norm)?;
         }
         let next_scale = self.advance(skipped);
 
-        for (name, &value) in logged_names.into_iter().zip(&agreed.own[1..]) {
+        for (name, &value) in logged_names.into_iter().zip(&own.means[1..]) {
             self.recording.for_this_rank(Event::Logged { step, name, value: value as f32 });
         }
         let decision =
@@ -99,7 +100,7 @@ impl Run {
         }
         self.recording.for_this_rank(Event::Step(Step {
             step,
-            loss: agreed.own[0] as f32,
+            loss: own.means[0] as f32,
             ended_us: self.recording.began.elapsed().as_micros() as u64,
             duration_us: began.elapsed().as_micros() as u64,
         }));
@@ -107,7 +108,7 @@ impl Run {
 
         Ok(StepOutcome {
             step,
-            loss: agreed.own[0],
+            loss: own.means[0],
             mean_loss: agreed.mean_loss,
             grad_norm: agreed.grad_norm,
             loss_scale: scale.into(),

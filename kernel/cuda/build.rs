@@ -1,0 +1,20 @@
+//! Compiles the kernels to PTX, which the driver translates for whatever GPU it has.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::{env, fs};
+
+fn main() {
+    println!("cargo::rerun-if-changed=src/kernels.cu");
+    println!("cargo::rerun-if-env-changed=NVCC");
+    let ptx = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("kernels.ptx");
+    if env::var_os("CARGO_FEATURE_NVCC").is_none() {
+        return fs::write(ptx, "").expect("OUT_DIR can be written");
+    }
+    let nvcc = env::var_os("NVCC").unwrap_or("nvcc".into());
+    // A fused multiply-add rounds once where the CPU rounds twice, and the weights would differ.
+    let flags = ["--ptx", "-std=c++17", "--fmad=false", "src/kernels.cu", "-o"];
+    let status = Command::new(&nvcc).args(flags).arg(ptx).status();
+    let status = status.unwrap_or_else(|error| panic!("cannot run {}: {error}; set NVCC to its path", nvcc.display()));
+    assert!(status.success(), "nvcc could not compile src/kernels.cu");
+}

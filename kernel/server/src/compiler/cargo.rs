@@ -1,0 +1,105 @@
+//! Runs cargo in a build folder, and reads its progress.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+
+use super::{BuildFolder, path_with_cargo};
+
+pub enum BuildProgress {
+    /// Something of unknown length is going on.
+    Activity(String),
+    Crates {
+        done: u64,
+        total: u64,
+    },
+}
+
+impl std::fmt::Display for BuildProgress {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            Self::Activity(ref activity) => f.write_str(activity),
+            Self::Crates { done, total } => {
+                write!(f, "{} {done}/{total}  building the rank runtime, once", crate::shown::bar(done, total))
+            }
+        }
+    }
+}
+
+impl BuildFolder {
+    fn cargo(&self, subcommand: &str) -> Command {
+        let mut cargo = Command::new(&self.toolchain.cargo);
+        cargo.args([subcommand, "--target", &self.toolchain.host]).current_dir(self.cell_dir());
+        cargo.envs([
+            ("CARGO_TARGET_DIR", "target"),
+            ("CARGO_BUILD_BUILD_DIR", "target"),
+            ("CARGO_TERM_COLOR", "never"),
+        ]);
+        cargo.env("RUSTC", &self.toolchain.rustc).env("RUSTFLAGS", "-Cprefer-dynamic").env("PATH", path_with_cargo());
+        cargo
+    }
+
+    /// Runs cargo as evcxr will, so that evcxr finds everything built. evcxr itself would show no progress.
+    pub(super) fn build_runtime(&self, report: &mut dyn FnMut(BuildProgress) -> bool) -> Result<()> {
+        let progress = [("CARGO_TERM_PROGRESS_WHEN", "always"), ("CARGO_TERM_PROGRESS_WIDTH", "100")];
+        let mut cargo = self.cargo("build");
+        cargo.envs(progress);
+        let mut cargo = cargo
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .context("cannot run cargo")?;
+
+        let (mut log, mut building, mut last_total) = (Vec::new(), false, 0);
+        let pieces = BufReader::new(cargo.stderr.take().context("cargo has no standard error")?)
+            .split(b'\r')
+            .map_while(Result::ok);
+        for line in pieces.flat_map(|piece| {
+            String::from_utf8_lossy(&piece).replace("\x1b[K", "").lines().map(String::from).collect::<Vec<_>>()
+        }) {
+            let progress = match line.split_whitespace().collect::<Vec<_>>().as_slice() {
+                ["Building", ..] => crates_built(&line).filter(|_| building).map(|(done, total)| {
+                    last_total = total;
+                    BuildProgress::Crates { done, total }
+                }),
+                ["Compiling", name, ..] => {
+                    building |= *name != "ctx";
+                    None
+                }
+                ["Downloading", "crates", ..] => {
+                    Some(BuildProgress::Activity("downloading the runtime's crates".to_owned()))
+                }
+                [] | ["Downloading" | "Downloaded" | "Fetch", ..] => None,
+                _ => {
+                    log.push(line);
+                    None
+                }
+            };
+            if progress.is_some_and(|progress| !report(progress)) {
+                cargo.kill()?;
+                break;
+            }
+        }
+        if !cargo.wait()?.success() {
+            bail!(
+                "cargo could not build the rank runtime in {}\n{}\n\
+                 help: the first build needs the crates registry and 1 GiB of disk; it goes on from here when \
+                 you try again",
+                self.path().display(),
+                log[log.len().saturating_sub(30)..].join("\n")
+            );
+        }
+        if last_total > 0 {
+            report(BuildProgress::Crates { done: last_total, total: last_total });
+        }
+        Ok(())
+    }
+}
+
+/// Reads cargo's `Building [==>   ] 45/180: names`.
+fn crates_built(line: &str) -> Option<(u64, u64)> {
+    let (done, total) = line.split_once("] ")?.1.split([':', ' ']).next()?.split_once('/')?;
+    Some((done.parse().ok()?, total.parse().ok()?))
+}

@@ -1,0 +1,70 @@
+//! What the runtime is built for.
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::gpus::{self, Gpu, Toolkit};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Target {
+    Cpu,
+    Cuda { toolkit: Toolkit, capability: u32 },
+}
+
+impl Target {
+    pub(crate) fn for_gpus<'a>(gpus: impl Iterator<Item = &'a Gpu> + Clone) -> Result<Self> {
+        let Some(capability) = gpus.clone().map(|gpu| gpu.capability).min() else { return Ok(Self::Cpu) };
+        let toolkit = Toolkit::find()?;
+        gpus.into_iter().try_for_each(|gpu| toolkit.check_against(gpu))?;
+        Ok(Self::Cuda { toolkit, capability })
+    }
+
+    /// What ranks on this host will most likely need.
+    pub(crate) fn of_this_host() -> Self {
+        Self::for_gpus(gpus::visible().unwrap_or_default().iter()).unwrap_or(Self::Cpu)
+    }
+
+    /// Added to the name of a pool of build folders. candle keeps its kernels even when nvcc has changed.
+    pub(super) fn pool_suffix(&self) -> String {
+        let Self::Cuda { toolkit, capability } = self else { return String::new() };
+        let ((major, minor), files) = (toolkit.release, crc32fast::hash(format!("{toolkit:?}").as_bytes()));
+        format!("-cuda-{major}.{minor}-sm{capability}-{files:08x}")
+    }
+
+    /// For the runtime's line in a manifest.
+    pub(super) fn features(&self) -> &'static str {
+        if *self == Self::Cpu { "[]" } else { r#"["cuda"]"# }
+    }
+
+    /// Gives the linker a folder of links under `folder`, and returns the table of cargo's configuration that names it.
+    pub(super) fn set_up(&self, folder: &Path) -> std::io::Result<String> {
+        let Self::Cuda { toolkit, capability } = self else { return Ok(String::new()) };
+        let root = folder.join("cuda");
+        std::fs::create_dir_all(root.join("lib"))?;
+        for (name, file) in &toolkit.libraries {
+            let link = root.join(format!("lib/lib{name}.so"));
+            if !link.is_symlink() {
+                std::os::unix::fs::symlink(file, link)?;
+            }
+        }
+        let variables = [
+            ("NVCC", toolkit.nvcc.to_string_lossy().into_owned()),
+            ("CUDA_COMPUTE_CAP", capability.to_string()),
+            ("CUDARC_CUDA_VERSION", format!("{}0{}0", toolkit.release.0, toolkit.release.1)),
+            ("CUDA_HOME", root.to_string_lossy().into_owned()),
+        ];
+        Ok(variables.into_iter().fold("\n[env]\n".to_owned(), |mut table, (name, value)| {
+            let _ = writeln!(table, "{name} = {{ value = {}, force = true }}", serde_json::Value::from(value));
+            table
+        }))
+    }
+
+    pub(super) fn library_folders(&self) -> Vec<PathBuf> {
+        match self {
+            Self::Cpu => Vec::new(),
+            Self::Cuda { toolkit, .. } => toolkit.library_folders(),
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Finds a host's GPUs, and deals them to ranks.
+
+mod driver;
+mod toolkit;
+
+use std::collections::BTreeSet;
+use std::process::{Command, Stdio};
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use driver::nccl_version;
+pub(crate) use toolkit::Toolkit;
+
+/// A sound driver can take many seconds to start on a host with many GPUs.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Gpu {
+    pub(crate) uuid: [u8; 16],
+    pub(crate) name: String,
+    /// 90 for compute capability 9.0.
+    pub(crate) capability: u32,
+    /// The newest CUDA that its driver supports, as major and minor.
+    pub(crate) driver: (u32, u32),
+}
+
+/// The GPUs that a process sees, in CUDA's order, or why their driver does not work.
+pub(crate) type Visible = Result<Vec<Gpu>, String>;
+
+/// The whole life of the child that [`visible`] starts.
+pub fn print_visible() -> Result<()> {
+    Ok(serde_json::to_writer(std::io::stdout(), &driver::list())?)
+}
+
+/// Asks the driver, which alone knows every form of `CUDA_VISIBLE_DEVICES`. A child does it, so that the kernel holds
+/// no GPU and outlives a driver that hangs.
+pub(crate) fn visible() -> Visible {
+    static FOUND: OnceLock<Vec<Gpu>> = OnceLock::new();
+    if let Some(gpus) = FOUND.get() {
+        return Ok(gpus.clone());
+    }
+    let gpus = ask_a_child().unwrap_or_else(|error| Err(format!("{error:#}")))?;
+    Ok(FOUND.get_or_init(|| gpus).clone())
+}
+
+fn ask_a_child() -> Result<Visible> {
+    let mut command = Command::new(crate::own_program());
+    let mut child = command.args(["internal", "gpus"]).stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
+    let began = Instant::now();
+    while child.try_wait()?.is_none() {
+        if began.elapsed() > PATIENCE {
+            child.kill()?;
+            bail!("it did not answer in {} s", PATIENCE.as_secs());
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    let output = child.wait_with_output()?;
+    serde_json::from_slice(&output.stdout).map_err(|_| anyhow!("asking it ended with {}", output.status))
+}
+
+/// Gives each rank, by its host and what it sees, the first GPU that no other has, with its ordinal there. So a
+/// launcher may show a rank all of its host's GPUs, or only its own.
+pub(crate) fn deal<'a>(ranks: &'a [(String, Visible)]) -> Result<Vec<(usize, &'a Gpu)>> {
+    let mut taken = BTreeSet::new();
+    let choose = |(host, visible): &'a (String, Visible)| {
+        let gpus = visible.as_ref().map_err(|why| {
+            anyhow!("NVIDIA's driver on {host} does not work: {why}\nhelp: see what nvidia-smi says there")
+        })?;
+        if gpus.is_empty() {
+            bail!("no GPU is visible on {host}\nhelp: see what nvidia-smi says there, and check CUDA_VISIBLE_DEVICES");
+        }
+        gpus.iter().enumerate().find(|(_, gpu)| taken.insert((host, gpu.uuid))).ok_or_else(|| {
+            let wanted = ranks.iter().filter(|(other, _)| other == host).count();
+            let had = taken.iter().filter(|(other, _)| *other == host).count();
+            anyhow!(
+                "{host} has {wanted} ranks but GPUs for {had}, and each rank needs its own\nhelp: start fewer ranks"
+            )
+        })
+    };
+    ranks.iter().map(choose).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ordinals(ranks: &[(&str, &[u8])]) -> Result<Vec<usize>, String> {
+        let gpu = |&id: &u8| Gpu { uuid: [id; 16], name: String::new(), capability: 90, driver: (13, 0) };
+        let ranks: Vec<_> =
+            ranks.iter().map(|(host, ids)| (host.to_string(), Ok(ids.iter().map(gpu).collect()))).collect();
+        deal(&ranks).map(|dealt| dealt.iter().map(|(ordinal, _)| *ordinal).collect()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn each_rank_gets_a_gpu_of_its_own() {
+        assert_eq!(ordinals(&[("a", &[1, 2]), ("b", &[3, 4]), ("a", &[1, 2]), ("b", &[3, 4])]).unwrap(), [0, 0, 1, 1]);
+        assert_eq!(ordinals(&[("a", &[1]), ("a", &[2])]).unwrap(), [0, 0]);
+        assert!(ordinals(&[("a", &[1]), ("a", &[1])]).unwrap_err().starts_with("a has 2 ranks but GPUs for 1, and"));
+        assert!(ordinals(&[("a", &[1]), ("b", &[])]).unwrap_err().starts_with("no GPU is visible on b\n"));
+    }
+}

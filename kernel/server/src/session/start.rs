@@ -1,0 +1,107 @@
+//! Starts and restarts the ranks, with a runtime that suits them.
+
+use super::Session;
+use super::commands::as_command;
+use crate::compiler::{Request, Runtime};
+use crate::ranks::{Backend, Layout, Ranks, Site};
+use crate::shown::{CellError, Shown, Sink, Stream, plain};
+use crate::{MAX_RANKS, gpus};
+
+const RANKS_WITHOUT_GPUS: usize = 2;
+
+impl Session {
+    /// The ranks, which are started when they are first needed.
+    pub(super) fn ranks(&mut self, show: Sink<'_>) -> Result<&mut Ranks, CellError> {
+        if self.ranks.is_none() {
+            let announcement = self.start_ranks(show)?;
+            show(Shown::Display(plain(announcement.trim_end())));
+        }
+        Ok(self.ranks.as_mut().expect("they have been started"))
+    }
+
+    pub(super) fn choose_ranks(&mut self, layout: Layout, show: Sink<'_>) -> Result<String, CellError> {
+        let (size, before) = (layout.size, self.chosen.replace(layout));
+        // Settings that do not work must not be tried again by every later cell.
+        self.restart_if_different(size, show).inspect_err(|_| self.chosen = before)
+    }
+
+    fn restart_if_different(&mut self, asked_size: usize, show: Sink<'_>) -> Result<String, CellError> {
+        let layout = self.layout()?;
+        // On this host it costs nothing to look first, so a request that cannot be met drops nothing.
+        let backend = match layout.launcher {
+            None => Some(Site::survey(layout.clone(), &self.signals, show)?.backend),
+            Some(_) => layout.backend,
+        };
+        let is_met_by = |ranks: &Ranks| {
+            let is_same = Layout { backend: layout.backend, ..ranks.layout.clone() } == layout;
+            let as_asked =
+                backend.map_or(ranks.layout.backend != Some(Backend::Mpi), |backend| backend == ranks.backend);
+            is_same && as_asked && ranks.lost().next().is_none()
+        };
+        if self.ranks.as_ref().is_some_and(is_met_by) {
+            return Ok(String::new());
+        }
+        if layout.size != asked_size {
+            show(Shown::Text(Stream::Stdout, format!("--ranks {} overrides `:ranks {asked_size}`.\n", layout.size)));
+        }
+        self.restart(show)
+    }
+
+    pub(super) fn restart(&mut self, show: Sink<'_>) -> Result<String, CellError> {
+        let dropped = self.stop_ranks()?;
+        match self.start_ranks(show) {
+            Ok(announcement) => Ok(announcement + &dropped),
+            Err(error) => Err(CellError { text: format!("{}\n{dropped}", error.text), ..error }),
+        }
+    }
+
+    /// Gives a line that says what was dropped, if anything was.
+    pub(super) fn stop_ranks(&mut self) -> Result<String, CellError> {
+        let mut dropped: Vec<String> = self.compiler.variables.keys().cloned().collect();
+        as_command(self.compiler.forget_variables())?;
+        if self.ranks.take().is_some_and(|ranks| ranks.has_trainer) {
+            dropped.push("Trainer::latest()".to_owned());
+        }
+        Ok(if dropped.is_empty() { String::new() } else { format!("Dropped: {}.\n", dropped.join(", ")) })
+    }
+
+    /// Gives lines that say what was started.
+    pub(super) fn start_ranks(&mut self, show: Sink<'_>) -> Result<String, CellError> {
+        let mut site = Site::survey(self.layout()?, &self.signals, show)?;
+        self.owes_definitions |= self.compiler.aim_at(&site.target);
+        let (runtime, announcement) = (self.ready_compiler(show)?, std::mem::take(&mut site.announcement));
+        self.ranks = Some(Ranks::start(site, &runtime, &self.store, &self.signals, show)?);
+        Ok(announcement)
+    }
+
+    pub(super) fn ready_compiler(&mut self, show: Sink<'_>) -> Result<Runtime, CellError> {
+        let runtime = self.compiler.wait_until_ready(&self.signals, show)?;
+        if std::mem::take(&mut self.owes_definitions) {
+            for code in self.dependencies.iter().cloned().chain(self.history.definitions()) {
+                if let Err(error) = as_command(self.compiler.ask_without_ranks(Request::Evaluate(code))) {
+                    let notice = format!("An earlier definition does not build for these ranks: {}\n", error.text);
+                    show(Shown::Text(Stream::Stderr, notice));
+                }
+            }
+        }
+        Ok(runtime)
+    }
+
+    fn layout(&self) -> Result<Layout, CellError> {
+        let chosen = self.chosen.clone();
+        let size = self.forced_size.or(chosen.as_ref().map(|chosen| chosen.size)).map_or_else(default_size, Ok)?;
+        Ok(Layout { size, ..chosen.unwrap_or(Layout { size, backend: None, launcher: None }) })
+    }
+}
+
+fn default_size() -> Result<usize, CellError> {
+    match std::env::var("RANKBOOK_RANKS").unwrap_or_default().trim() {
+        "" => Ok(gpus::visible().map(|gpus| gpus.len()).ok().filter(|&count| count > 0).unwrap_or(RANKS_WITHOUT_GPUS)),
+        text => text.parse().ok().filter(|size| (1..=MAX_RANKS).contains(size)).ok_or_else(|| {
+            CellError::command(format!(
+                "RANKBOOK_RANKS is {text:?}, but it must be a number from 1 to {MAX_RANKS}\n\
+                 help: `:ranks N` overrides it"
+            ))
+        }),
+    }
+}
