@@ -41,7 +41,9 @@ impl Presenter {
         let run = content["metadata"]["rankbook"]["run"].as_str().map(String::from);
         let is_passing = content["metadata"]["rankbook"]["complete"] == false;
         self.catch_up();
-        if self.dashboard.is_none() {
+        if content["metadata"]["rankbook"]["plot"] == true {
+            return;
+        } else if self.dashboard.is_none() {
             self.print(kind, &content);
         } else if !is_passing {
             self.held.push((kind.to_owned(), content));

@@ -1,4 +1,4 @@
-//! A cell's ordinary life on several ranks.
+//! One cell on several ranks: its variables, its output and its errors.
 
 use crate::support::{assert_has, shared_kernel};
 
@@ -25,13 +25,6 @@ fn equal_output_is_shown_once_and_other_output_by_rank() {
 impl Bold { fn evcxr_display(&self) { println!("EVCXR_BEGIN_CONTENT text/html\n<b>x</b>\nEVCXR_END_CONTENT"); } }
 Bold"#;
     assert_eq!(kernel.ok(rich).displays, [serde_json::json!({ "text/html": "<b>x</b>" })]);
-}
-
-#[test]
-fn a_flood_of_output_is_cut_and_says_so() {
-    let ran = shared_kernel(2).ok("for line in 0..400_000 { println!(\"line {line}\"); }");
-    assert!(ran.stdout.starts_with("line 0\nline 1\n") && ran.stdout.len() < 5 << 20);
-    assert_eq!(ran.stderr, "The output of ranks 0-1 was cut at 1 MiB. Write long output to a file.\n");
 }
 
 #[test]
@@ -72,24 +65,6 @@ let outcome = Trainer::latest();");
 }
 
 #[test]
-fn a_redefined_type_drops_its_variables_and_crashes_nothing() {
-    let mut kernel = shared_kernel(2);
-    let first =
-        "struct Inner { field: u32 }\nstruct Outer(Inner);\nlet old = Outer(Inner { field: 1 });\nlet other = 2;";
-    kernel.ok(first);
-    assert_eq!(kernel.ok(first).stderr, "");
-    kernel.error("struct Inner { field: Absent }", "CompileError");
-    assert_eq!(kernel.value("old.0.field"), "1");
-
-    let ran = kernel.ok("struct Inner { field: String }");
-
-    assert_eq!(ran.stderr, "This cell redefines their types, so these variables were dropped: old\n");
-    assert_eq!(kernel.ok(":vars").stdout, "other: i32\n");
-    kernel.ok("mod inside { pub struct Rate(pub u64); }\nlet rate = inside::Rate(3);");
-    assert_has(&kernel.ok("mod inside { pub struct Rate(pub f64); }").stderr, "were dropped: rate");
-}
-
-#[test]
 fn ranks_restart_only_when_their_number_changes() {
     let mut kernel = shared_kernel(2);
     kernel.ok("let t = Tensor::ones(2, DType::F32, &device())?;");
@@ -111,29 +86,10 @@ let sum = world().all_reduce(&t, Reduce::Sum)?;
 }
 
 #[test]
-fn a_dependency_on_candle_reaches_the_runtimes_own_copy() {
-    let mut kernel = shared_kernel(2);
-    kernel.ok("let x = candle_core::Var::new(2_f32, &device())?;");
-    kernel
-        .ok(":dep own = { package = \"candle-core\", version = \"0.11\" }\nlet y = own::Var::new(5_f32, &device())?;");
-    assert_eq!(kernel.value("x.mul(&y)?.backward()?.get(&x).unwrap().to_scalar::<f32>()?"), "5.0");
-    assert_has(&kernel.ok(":clear").stdout, "Dropped: x, y.");
-    assert_has(&kernel.error("own::DType::F32", "CompileError"), "`own`");
-}
-
-#[test]
 fn cells_queued_behind_an_error_are_aborted() {
     let mut kernel = shared_kernel(1);
     let [failing, queued] = ["panic!()", "println!(\"ran\");"].map(|code| kernel.submit(code));
     assert_eq!(kernel.collect(&failing, |_, _| {}).reply["status"], "error");
     let queued = kernel.collect(&queued, |_, _| {});
     assert_eq!((queued.reply["status"].as_str(), queued.stdout.as_str()), (Some("aborted"), ""));
-}
-
-#[test]
-fn a_message_with_the_wrong_signature_is_dropped() {
-    let mut kernel = shared_kernel(1);
-    let _connection = kernel.forge("let forged = 1;");
-    kernel.ok("let signed = 1;");
-    assert_eq!(kernel.ok(":vars").stdout, "signed: i32\n");
 }

@@ -1,11 +1,13 @@
 //! Ranks on two hosts, through a real mpirun. `two_hosts.sh` makes the hosts.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::{RANKBOOK, ROOT, Sandbox, assert_has, parts, printed_accuracy, skips_without};
+use crate::support::{
+    OVER_MPI, RANKBOOK, ROOT, Sandbox, assert_has, parts, printed_accuracy, skips_without, warm_build_folder,
+};
 
 const LAUNCH: &str = r#":ranks 2 --launcher "mpirun -np 2 --hostfile hosts""#;
 
@@ -31,18 +33,38 @@ fn write_other_version(path: &Path) {
     std::fs::copy(RANKBOOK, path).and_then(|_| std::fs::write(path, program)).unwrap();
 }
 
+fn lacks_mpi() -> bool {
+    let probe = ["sh", "-c", "ip link set lo up && mpirun --version"];
+    skips_without("Open MPI's mpirun, ip, and user namespaces", unshare().args(probe))
+}
+
+/// This program runs those tests again, with a network of its own, since mpirun listens on every interface.
+#[test]
+fn every_failure_and_recovery_is_the_same_over_mpi() {
+    if lacks_mpi() {
+        return;
+    }
+    // Builds the runtime while there is a network.
+    warm_build_folder();
+    let mut tests = unshare();
+    tests.args(["sh", "-c", "ip link set lo up && exec \"$@\"", "sh"]).arg(std::env::current_exe().unwrap());
+    tests.args(["failures::", "recovery::", "soak::", "--test-threads=1"]).env(OVER_MPI, "1");
+    tests.envs(["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"].map(|name| (name, "1")));
+    tests.env("CARGO_NET_OFFLINE", "true");
+
+    let (code, stdout, stderr) = parts(tests.output().unwrap());
+
+    assert!(code == 0 && stdout.contains("soak::"), "{stdout}{stderr}");
+}
+
 /// One kernel serves every scenario, in this order.
 #[test]
 fn ranks_on_two_hosts() {
-    if skips_without(
-        "Open MPI's mpirun, ip, and user namespaces",
-        unshare().args(["sh", "-c", "ip link set lo up && mpirun --version"]),
-    ) {
+    if lacks_mpi() {
         return;
     }
     // Builds the runtime while there is a network, and tells where the cache is.
-    let installed = Sandbox::new().stdout(&["install", "--prefix", "prefix"]);
-    let build_folder = PathBuf::from(installed.rsplit("is ready in ").next().unwrap().trim_end_matches(['.', '\n']));
+    let build_folder = warm_build_folder();
     // Open MPI cannot take a space in the path of its ssh.
     let sandbox = Sandbox::named("cluster");
     write_other_version(&sandbox.path("other-version"));
@@ -60,7 +82,7 @@ fn ranks_on_two_hosts() {
             "let view = Tensor::new(&[[1_u8, 2], [3, 4]], \
              &device())?.t()?;\nworld().all_to_all(&view)?.to_vec2::<u8>()?",
             "!ip link set a0 down\ntrainer.run(10)?;",
-            "!ip link set a0 up\ntrainer.steps()",
+            "!ip link set a0 up\n:recover\n(trainer.steps(), world().barrier().is_ok())",
             r#":ranks 2 --launcher "mpirun -np 2 --hostfile hosts env OMPI_RANKBOOK_SECRET=$(printf %064d 0)""#,
             r#":ranks 2 --launcher "cd . && NP=1 && mpirun -np $NP --hostfile hosts""#,
             r#":ranks 2 --launcher "mpirun -np 3 --hostfile hosts""#,
@@ -107,7 +129,7 @@ fn ranks_on_two_hosts() {
     assert_has(&error(0), "rank 1 panicked: far away\n --> cell 9, line 1\n");
     assert_eq!(value(first_fault + 1), "[rank 0] [[1, 3], [1, 3]]\n[rank 1] [[2, 4], [2, 4]]");
     assert_has(&error(2), "rank 1 on beta is lost: its host has been silent for 15 s");
-    assert_eq!(value(first_fault + 3), "2000");
+    assert_eq!(value(first_fault + 3), "(2000, true)");
     assert_has(&error(4), "it does not share this rank's secret");
     assert_has(&error(5), "the launcher started a job of 1, but 2 ranks are wanted");
     assert_has(&error(6), "the launcher exited with status 1 before ranks 0-1 had joined\nthe launcher's last output:");

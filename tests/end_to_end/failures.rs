@@ -1,13 +1,35 @@
 //! What goes wrong on a rank is a cell error that names it, and the model outlives it.
 
+use std::sync::MutexGuard;
+
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::support::{Kernel, Sandbox, assert_has, eventually, example_trainer, is_running, shared_kernel, signal};
+use crate::support::{Kernel, assert_has, eventually, example_trainer, is_running, ranks_command};
+use crate::support::{shared_kernel, signal};
+
+/// The shared kernel with the example's trainer, 5 steps in.
+pub fn training(ranks: usize) -> MutexGuard<'static, Kernel> {
+    let mut kernel = shared_kernel(ranks);
+    kernel.ok(&(trainer_for_any_ranks() + "trainer.run(5)?;"));
+    kernel
+}
+
+pub fn trainer_for_any_ranks() -> String {
+    example_trainer().replace("global_batch(64)", "global_batch(48)")
+}
+
+/// Takes 3 more steps, and compares every rank's weights with those of a run that nothing has disturbed.
+#[track_caller]
+pub fn assert_model_is_whole(kernel: &mut Kernel) {
+    let kept = kernel.value("let kept = Trainer::latest()?; kept.run(3)?; kept.params().checksum()?");
+    let undisturbed = trainer_for_any_ranks() + "trainer.run(kept.steps())?; params.checksum()?";
+    assert_eq!(kept.parse::<u64>().unwrap().to_string(), kernel.value(&undisturbed));
+}
 
 #[test]
 fn a_panic_names_its_rank_and_line_and_releases_the_others() {
-    let mut kernel = shared_kernel(3);
+    let mut kernel = training(3);
     let defined =
         kernel.ok("let kept = 1;\nfn check() {\n    assert!(rank() != 1, \"not me\");\n}").reply["execution_count"]
             .clone();
@@ -21,11 +43,12 @@ fn a_panic_names_its_rank_and_line_and_releases_the_others() {
  --> called from cell N, line 3
   3 | check();
 ranks 0, 2 waited in barrier for rank 1, which failed
-The cell bound or moved these variables, so they are lost: fresh. The others are kept."
+The cell bound or moved these variables, so they are lost: fresh. The others are kept. Trainer::latest() still has the model."
     );
     assert_eq!(error, expected);
     let ran = kernel.ok("world().barrier()?; kept");
     assert_eq!((ran.stdout.as_str(), ran.value.as_deref()), ("", Some("1")));
+    assert_model_is_whole(&mut kernel);
 }
 
 #[test]
@@ -42,8 +65,7 @@ fn an_error_on_one_rank_drops_the_cells_variables_on_all() {
 
 #[test]
 fn a_skipped_or_mismatched_collective_is_an_error_and_not_a_hang() {
-    let mut kernel = shared_kernel(2);
-    kernel.ok(&example_trainer());
+    let mut kernel = training(2);
     let alone = kernel.error("if rank() == 0 {\n    trainer.evaluate(&test)?;\n}", "Error");
     assert_has(&alone, "for rank 1, which ended the cell without that call\n --> cell N, line 2\n");
     assert_has(&alone, "help: every rank must call trainer.evaluate");
@@ -51,11 +73,69 @@ fn a_skipped_or_mismatched_collective_is_an_error_and_not_a_hang() {
     let shapes =
         kernel.error("world().all_gather(&Tensor::zeros([(3, 4), (4, 3)][rank()], DType::F32, &device())?)?", "Error");
     assert_has(&shapes, "  rank 0  all_gather f32 [3, 4]\n  rank 1  all_gather f32 [4, 3]\n");
+    kernel.ok("world().barrier()?;");
 
     let crossed =
         kernel.error("if rank() == 0 { trainer.run(2)?; } else { trainer.run(1)?; world().barrier()?; }", "Error");
     assert_has(&crossed, "the ranks wait for each other");
-    assert_eq!(kernel.value("trainer.run(2)?; trainer.steps()"), "3");
+    assert_eq!(kernel.value("trainer.steps()"), "6");
+    assert_model_is_whole(&mut kernel);
+}
+
+#[test]
+fn on_runs_a_cell_on_some_ranks_and_a_world_collective_there_is_an_error() {
+    let mut kernel = training(4);
+    kernel.ok("let pair = world().split(rank() / 2)?;");
+    let ran = kernel.ok(":on 0,2-3\nlet own = rank();\nprintln!(\"chosen\");\nown / 2");
+    assert_eq!((ran.stdout.as_str(), ran.value.as_deref()), ("chosen\n", Some("[rank 0] 0\n[ranks 2-3] 1")));
+    assert_has(&kernel.error("own", "CompileError"), "cannot find value `own`");
+    assert_eq!(
+        kernel.value(":on 2-3\npair.all_gather(&Tensor::new(&[rank() as u8], &device())?)?.to_vec1::<u8>()?"),
+        "[2, 3]"
+    );
+
+    let alone = kernel.error("// alone\n:on 0\nlet a = 1;\n\ntrainer.evaluate(&test)?;", "Error");
+
+    assert_has(
+        &alone,
+        "ended the cell without that call\n --> cell N, line 5\n  5 | trainer.evaluate(&test)?;\nhelp: every rank must call trainer.evaluate\nnote: the ranks that :on leaves out",
+    );
+    assert_has(
+        &kernel.error(":on 1\nlet a: u8 = \"\";", "CompileError"),
+        "cell N, line 2\n  2 | let a: u8 = \"\";\n    |             ^^ expected",
+    );
+    assert_eq!(kernel.error(":on 3-5\n1", "CommandError"), ":on names ranks 4-5, but the kernel has only ranks 0-3");
+    assert_has(&kernel.error(":on 1\n:step", "CommandError"), "this cell has none");
+    assert_model_is_whole(&mut kernel);
+}
+
+#[test]
+fn a_slow_rank_is_named_and_nothing_is_aborted() {
+    let mut kernel = training(2);
+    let slow = "while rank() == 1 && !std::fs::exists(\"hurry\")? { std::thread::sleep(std::time::Duration::from_millis(20)); }";
+
+    let ran = kernel.run_with_cue(&format!("{slow}\ntrainer.run(1)?;"), "After 10 s", |kernel| {
+        std::fs::write(kernel.sandbox.path("hurry"), "").unwrap()
+    });
+
+    assert_eq!(ran.reply["status"], "ok");
+    assert_has(&ran.stderr, "rank 0 waiting for rank 1, in all_reduce");
+    assert_model_is_whole(&mut kernel);
+}
+
+#[test]
+fn a_death_is_told_while_the_other_ranks_are_still_busy() {
+    let mut kernel = training(2);
+    let cell = "if rank() == 1 { println!(\"bye\"); std::process::exit(3); }\nwhile !std::fs::exists(\"told\")? {}";
+
+    let ran = kernel
+        .run_with_cue(cell, "The cell has failed", |kernel| std::fs::write(kernel.sandbox.path("told"), "").unwrap());
+
+    assert_eq!(
+        ran.stderr,
+        "rank 1 exited with status 3\nits last output:\n    bye\nThe cell has failed, and will end when it does on rank 0.\n"
+    );
+    assert_eq!(ran.errors[0].0, "RankLost");
 }
 
 #[test]
@@ -83,26 +163,22 @@ fn a_panic_in_the_loss_keeps_the_model_at_the_last_whole_step() {
 
 #[test]
 fn an_interrupt_stops_every_rank_after_the_same_step() {
-    let mut kernel = shared_kernel(3);
-    kernel.ok(&example_trainer().replace("global_batch(64)", "global_batch(63)"));
-    let (id, mut sent) = (kernel.submit("trainer.run(u64::MAX)?;"), false);
+    let mut kernel = training(3);
 
-    let ran = kernel.collect(&id, |kernel, text| {
-        if text.contains("steps/s") && !std::mem::replace(&mut sent, true) {
-            assert_eq!(kernel.kernel_info()["implementation"], "rankbook");
-            kernel.interrupt();
-        }
+    let ran = kernel.run_with_cue("trainer.run(u64::MAX)?;", "steps/s", |kernel| {
+        assert_eq!(kernel.kernel_info()["implementation"], "rankbook");
+        kernel.interrupt();
     });
 
     let steps = kernel.value("trainer.steps()");
     assert_eq!(ran.errors[0].0, "Interrupted");
     assert_has(&ran.errors[0].1, &format!("ranks 0-2 interrupted after step {steps}\n"));
-    kernel.value("trainer.run(1)?; params.checksum()?").parse::<u64>().unwrap();
+    assert_model_is_whole(&mut kernel);
 }
 
 #[test]
 fn code_that_never_yields_is_named_and_a_second_interrupt_kills_it() {
-    let mut kernel = shared_kernel(2);
+    let mut kernel = training(2);
     let id = kernel.submit("println!(\"begun\"); while rank() == 1 { std::thread::park(); } world().barrier()?;");
 
     let ran = kernel.collect(&id, |kernel, text| {
@@ -114,14 +190,8 @@ fn code_that_never_yields_is_named_and_a_second_interrupt_kills_it() {
     assert_has(&ran.stderr, "Still running on rank 1.");
     assert_has(&ran.errors[0].1, "rank 1 was killed by SIGKILL");
     assert_eq!(kernel.value("rank()"), "0");
-}
-
-fn interrupt_at(cue: &str) -> impl Fn(&mut Kernel, &str) {
-    move |kernel, text| {
-        if text.contains(cue) {
-            kernel.interrupt();
-        }
-    }
+    kernel.ok(":recover");
+    assert_model_is_whole(&mut kernel);
 }
 
 #[test]
@@ -129,12 +199,13 @@ fn an_interrupt_ends_a_shell_command_and_costs_a_cell_that_has_not_run_nothing()
     let mut kernel = shared_kernel(1);
     kernel.ok("let (shadowed, moved) = (1, vec![2]);");
 
-    let id = kernel.submit("!echo begun; sleep 1000");
-    let ran = kernel.collect(&id, interrupt_at("begun"));
+    let ran = kernel.run_with_cue("!echo begun; sleep 1000", "begun", Kernel::interrupt);
     assert_eq!(ran.errors[0].1, "the command was interrupted");
 
-    let id = kernel.submit(":vars\nlet shadowed = String::new(); drop(moved);");
-    let ran = kernel.collect(&id, interrupt_at("moved: "));
+    // It would take the compiler days.
+    let endless = "#[allow(long_running_const_eval)] const NEVER: u8 = loop {};";
+    let cell = format!(":vars\n{endless} let shadowed = NEVER; drop(moved);");
+    let ran = kernel.run_with_cue(&cell, "moved: ", Kernel::interrupt);
 
     assert_eq!(ran.errors[0].1, "interrupted before the cell ran, so nothing has changed");
     assert_eq!(kernel.value("(shadowed, &moved)"), "(1, [2])");
@@ -155,64 +226,51 @@ fn a_rank_that_dies_is_named_and_the_survivors_keep_the_model() {
     );
     assert_eq!(kernel.value("params.save(\"rescued\")?; params.checksum()?"), before);
     assert_has(&kernel.ok(":status").stdout, "lost: was killed by SIGABRT");
-    kernel.ok(":ranks 2");
+    kernel.ok(&ranks_command(2));
     let report = kernel.sandbox.report("latest");
     assert_eq!(json!([report["state"], report["reason"]]), json!(["failed", "rank 0 was killed by SIGABRT"]));
     assert_eq!(kernel.value(&(example_trainer() + "params.load(\"rescued\")?; params.checksum()?")), before);
 }
 
 #[test]
-fn a_killed_kernel_leaves_no_rank_and_a_crashed_run() {
+fn a_kernel_killed_in_a_checkpoint_leaves_no_rank_and_a_crashed_run_that_resumes_bit_for_bit() {
     let mut kernel = Kernel::start();
-    kernel.ok(&example_trainer());
+    let dir = kernel.sandbox.path("saved");
+    // The large parameter makes a save slow enough to be caught.
+    let plain = example_trainer().replace("let trainer", "params.builder().get(400_000, \"large\")?;\nlet trainer");
+    let plain = plain.replace(".build()", ".optional(\"large\").build()");
+    let saving =
+        plain.replace(".build()", &format!(".checkpoints(Checkpoints::new({dir:?}).every(15).keep(1)).build()"));
+    kernel.ok(&format!("{}\n{saving}", ranks_command(2)));
     let pids = kernel.rank_pids();
     kernel.submit("trainer.run(u64::MAX)?;");
     let steps = |kernel: &Kernel| kernel.sandbox.report("latest")["steps"].as_u64().unwrap();
-    eventually("it has taken 100 steps", || steps(&kernel) >= 100);
+    eventually("it is in its second epoch", || steps(&kernel) > 30);
     // The database is flushed five times a second, and a run may lose its last second.
     let seen = steps(&kernel);
     std::thread::sleep(std::time::Duration::from_secs(2));
     let mut dashboard = crate::support::Pty::start(&kernel.sandbox, &["watch"]);
     dashboard.shows("● LIVE");
+    eventually("rank 0 is stopped with its newest checkpoint half written", || {
+        signal(pids[0], Signal::CONT);
+        std::thread::sleep(std::time::Duration::from_millis(3));
+        signal(pids[0], Signal::STOP);
+        eventually("it stops", || std::fs::read_to_string(format!("/proc/{}/stat", pids[0])).unwrap().contains(") T "));
+        let newest = std::fs::read_dir(&dir).unwrap().map(|entry| entry.unwrap().path()).max().unwrap();
+        newest.join("model.safetensors").exists() && !newest.join("manifest.json").exists()
+    });
 
-    signal(kernel.process.id(), Signal::KILL);
+    [pids[0], kernel.process.id()].into_iter().for_each(|pid| signal(pid, Signal::KILL));
 
     eventually("the ranks are gone", || !pids.iter().copied().any(is_running));
     dashboard.shows("✕ crashed  its kernel died").shows("loss scale");
-    assert_eq!(kernel.sandbox.report("latest")["state"], "crashed");
-    assert!(steps(&kernel) >= seen);
-}
+    let crashed = kernel.sandbox.report("latest");
+    assert!(crashed["state"] == "crashed" && steps(&kernel) >= seen);
 
-#[test]
-fn a_missing_part_of_the_toolchain_is_named_with_its_cure() {
-    use std::os::unix::fs::PermissionsExt;
-
-    let sandbox = Sandbox::new();
-    let tools = sandbox.path("bin");
-    std::fs::create_dir(&tools).unwrap();
-    let mut kernel = Kernel::start_with(
-        sandbox,
-        &[("PATH", tools.as_os_str()), ("CARGO_HOME", tools.as_os_str()), ("RUST_SRC_PATH", "".as_ref())],
-    );
-    let add = |name: &str, script: &str| {
-        std::fs::write(tools.join(name), format!("#!/bin/sh\n{script}\n")).unwrap();
-        std::fs::set_permissions(tools.join(name), std::fs::Permissions::from_mode(0o755)).unwrap();
-    };
-    let rustc =
-        |release: &str| format!("case $1 in -vV) printf 'host: h\\nrelease: {release}\\n';; *) echo /absent;; esac");
-
-    assert_has(
-        &kernel.error("1", "KernelError"),
-        "cargo is not on the PATH, and rankbook needs it to compile cells\nhelp: install Rust",
-    );
-    add("cargo", "");
-    add("rustc", &rustc("1.80.0"));
-    assert_has(
-        &kernel.error("1", "KernelError"),
-        "rustc is version 1.80.0, but rankbook needs 1.95 or newer\nhelp: run `rustup update stable`",
-    );
-    add("rustc", &rustc("1.100.0"));
-    assert_has(&kernel.error("1", "KernelError"), "there is no `cc` on the PATH");
-    add("cc", "");
-    assert_has(&kernel.error("1", "KernelError"), "help: run `rustup component add rust-src`");
+    let mut next = shared_kernel(2);
+    let resumed = next.ok(&format!("{plain}trainer.resume({dir:?})?; trainer.run(9)?; params.checksum()?"));
+    assert_has(&resumed.stderr, "it has no manifest.json");
+    assert_eq!(next.sandbox.report("latest")["parent"], crashed["id"]);
+    let steps = next.value("trainer.steps()");
+    assert_eq!(Some(next.value(&format!("{plain}trainer.run({steps})?; params.checksum()?"))), resumed.value);
 }

@@ -1,10 +1,8 @@
-//! The main job, in both ways of running it.
-
-use std::process::Command;
+//! The main job, in each way of running it.
 
 use serde_json::{Value, json};
 
-use crate::support::{Pty, ROOT, Sandbox, parts, printed_accuracy, skips_without};
+use crate::support::{Pty, ROOT, Sandbox, assert_has, parts, printed_accuracy, python_with};
 
 #[test]
 fn run_watch_shows_it_live_and_then_prints_the_accuracy() {
@@ -24,22 +22,13 @@ fn run_watch_shows_it_live_and_then_prints_the_accuracy() {
 
 #[test]
 fn jupyter_client_runs_it_while_watch_shows_it_and_replay_ends_on_the_same_figures() {
-    let python = std::env::var("RANKBOOK_TEST_PYTHON").unwrap_or("python3".to_owned());
-    if skips_without(
-        "jupyter_client, in python3 or RANKBOOK_TEST_PYTHON",
-        Command::new(&python).args(["-c", "import jupyter_client"]),
-    ) {
-        return;
-    }
     let sandbox = Sandbox::new();
-    sandbox.stdout(&["install", "--prefix", "prefix", "--store", "store"]);
+    let Some(mut client) = python_with("jupyter_client", &sandbox) else { return };
     sandbox.stdout(&["new", "q.ipynb"]);
     let mut watch = Pty::start(&sandbox, &["watch"]);
     watch.shows("Waiting for a run");
 
-    let mut client = Command::new(python);
-    client.arg(format!("{ROOT}/tests/run_with_jupyter_client.py")).arg(sandbox.path("q.ipynb"));
-    client.env("JUPYTER_PATH", sandbox.path("prefix/share/jupyter")).env_remove("RANKBOOK_STORE");
+    client.arg(format!("{ROOT}/tests/jupyter/run_with_client.py")).arg("q.ipynb");
     let client = std::thread::spawn(move || parts(client.output().unwrap()));
     watch.shows("● LIVE");
     let (code, stdout, stderr) = client.join().unwrap();
@@ -54,4 +43,28 @@ fn jupyter_client_runs_it_while_watch_shows_it_and_replay_ends_on_the_same_figur
     let mut replay = Pty::start(&sandbox, &["replay", "digits"]);
     assert_eq!(figures(replay.shows(&format!("step 2,000 of {counts}  finished"))), live);
     assert_eq!([watch.press("q").ends_cleanly(), replay.press("q").ends_cleanly()], [0, 0]);
+}
+
+#[test]
+fn nbconvert_and_papermill_run_it_and_the_saved_notebook_has_the_plot() {
+    for arguments in [
+        &["-m", "nbconvert", "--to", "notebook", "--execute", "q.ipynb", "--output", "out.ipynb"][..],
+        &["-m", "papermill", "q.ipynb", "out.ipynb"],
+    ] {
+        let sandbox = Sandbox::new();
+        let Some(mut python) = python_with(arguments[1], &sandbox) else { return };
+        sandbox.stdout(&["new", "q.ipynb"]);
+
+        let (code, stdout, stderr) = parts(python.args(arguments).output().unwrap());
+
+        assert_eq!(code, 0, "{stdout}{stderr}");
+        let saved: Value = serde_json::from_slice(&std::fs::read(sandbox.path("out.ipynb")).unwrap()).unwrap();
+        let text = |lines: &Value| serde_json::from_value::<Vec<String>>(lines.clone()).unwrap().concat();
+        let [bar, plot] = &saved["cells"][11]["outputs"].as_array().unwrap()[..] else { panic!("{saved:#}") };
+        assert_has(&text(&bar["data"]["text/plain"]), "step 2,000/2,000");
+        assert_has(&text(&plot["data"]["text/plain"]), "over steps 1-2,000");
+        assert_has(&text(&plot["data"]["image/svg+xml"]), "rank 1");
+        assert!(printed_accuracy(&text(&saved["cells"][13]["outputs"][0]["text"])) >= 0.88);
+        assert_eq!(sandbox.report("digits")["state"], "finished");
+    }
 }

@@ -53,12 +53,12 @@ fn an_infinity_in_one_ranks_batch_skips_one_step_everywhere_and_is_reported() {
     kernel.ok(&example_trainer().replace("&batch[\"x\"]", spoiled));
     let before = kernel.value("trainer.run(4)?; params.checksum()?");
 
-    let table = kernel.ok(":step").stdout;
+    let table = kernel.ok(":step").displayed();
 
     assert_has(&table, "nan  65536 -> 32768  skipped: overflow in forward on rank 1, layers.1.bias +3\n");
     assert_eq!(kernel.value("params.checksum()?"), before);
     assert_has(
-        &kernel.ok(":step 25").stdout,
+        &kernel.ok(":step 25").displayed(),
         "The last 20 steps:\nstep  rank 0 loss  rank 1 loss  scale  update\n  11 ",
     );
     assert_has(&kernel.ok(":status").stdout, "  30  idle\n");

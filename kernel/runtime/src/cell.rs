@@ -2,18 +2,16 @@
 #![doc(hidden)]
 
 use std::cell::{Cell, OnceCell};
-use std::fmt::{Debug, Display};
+use std::fmt::Display;
 use std::io::Write;
 use std::panic::{Location, resume_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
-use rankbook_wire::FromRank;
+use rankbook_wire::{FromRank, Value};
 
 use crate::failure;
 use crate::link::Link;
-
-const MAX_VALUE_BYTES: usize = 100_000;
 
 thread_local! {
     static KERNEL: OnceCell<(Arc<Link>, Receiver<bool>)> = const { OnceCell::new() };
@@ -32,6 +30,15 @@ pub(crate) fn take_reached() -> bool {
 /// Comes before each statement.
 pub fn at(line: u32) {
     failure::note_statement(line);
+}
+
+/// The same inside `:on`. evcxr moves only a cell's outer statements to new lines, so the kernel tells the two apart.
+pub fn within(line: u32) {
+    at(line);
+}
+
+pub fn is_chosen(ranks: &[usize]) -> bool {
+    ranks.contains(&rankbook_train::prelude::rank())
 }
 
 /// Comes after the last statement. If the cell failed on another rank, this drops its new variables here too, so
@@ -98,22 +105,6 @@ impl<T, E> Fallible for Result<T, E> {
     }
 }
 
-/// Shows a cell's final expression. It is for references only, so that a type's own `evcxr_display` comes first.
-pub trait ShowValue {
-    fn evcxr_display(&self)
-    where
-        Self: Debug,
-    {
-        if ["&()", "&!"].contains(&std::any::type_name::<Self>()) {
-            return;
-        }
-        let mut text = format!("{self:?}");
-        if text.len() > MAX_VALUE_BYTES {
-            text.truncate(text.floor_char_boundary(MAX_VALUE_BYTES));
-            text.push_str(" … (cut short)");
-        }
-        KERNEL.with(|kernel| kernel.get().map(|(link, _)| link.send(&FromRank::Value(text))));
-    }
+pub(crate) fn send_value(value: Value) {
+    KERNEL.with(|kernel| kernel.get().map(|(link, _)| link.send(&FromRank::Value(value))));
 }
-
-impl<T: ?Sized> ShowValue for &T {}

@@ -7,12 +7,14 @@ mod link;
 mod machine;
 mod native;
 mod tasks;
+pub mod value;
 
 /// What every cell has in scope.
 pub mod prelude {
     pub use rankbook_train::prelude::*;
 
-    pub use crate::cell::{OrFailCell as _, ShowValue as _};
+    pub use crate::cell::OrFailCell as _;
+    pub use crate::value::{ShowTensor as _, ShowValue as _};
     // evcxr names this trait with no path when it writes down the type of a `VarBuilder` variable.
     #[doc(hidden)]
     pub use candle_nn::var_builder::SimpleBackend;

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rankbook_events::{Event, Placement, Progress, RunSetup};
+use rankbook_events::{Event, Placement, Progress, RunId, RunSetup, Shaping};
 use rankbook_train::context::Recorder;
 use rankbook_wire::{self as wire, FromRank, Record};
 
@@ -23,14 +23,14 @@ pub(crate) struct Link {
     queue: Mutex<Queue>,
     placement: Placement,
     /// The run that was last given a gauge, and when.
-    gauged: Mutex<Option<(u64, Instant)>>,
+    gauged: Mutex<Option<(RunId, Instant)>>,
 }
 
 #[derive(Default)]
 struct Queue {
     records: Vec<Record>,
     events: usize,
-    dropped_by_run: BTreeMap<u64, u64>,
+    dropped_by_run: BTreeMap<RunId, u64>,
     progress: Option<Progress>,
 }
 
@@ -97,13 +97,13 @@ impl Queue {
 }
 
 impl Recorder for Link {
-    fn begin(&self, run: u64, setup: RunSetup) {
+    fn begin(&self, run: RunId, setup: RunSetup) {
         lock(&self.queue).records.push(Record::Begin { run, setup });
         self.event(run, Event::Placed(self.placement.clone()));
         self.flush();
     }
 
-    fn event(&self, run: u64, event: Event) {
+    fn event(&self, run: RunId, event: Event) {
         let mut queue = lock(&self.queue);
         if queue.events == MAX_QUEUED_EVENTS {
             *queue.dropped_by_run.entry(run).or_default() += 1;
@@ -116,14 +116,22 @@ impl Recorder for Link {
         }
     }
 
-    fn failing(&self, run: u64, failing: bool) {
+    fn failing(&self, run: RunId, failing: bool) {
         lock(&self.queue).records.push(Record::Failing { run, failing });
     }
 
-    fn end(&self, run: u64) {
+    fn end(&self, run: RunId) {
         let mut queue = lock(&self.queue);
         queue.own_up_to_drops();
         queue.records.push(Record::End { run });
+    }
+
+    fn notice(&self, text: String) {
+        self.send(&FromRank::Notice(text));
+    }
+
+    fn remember(&self, memos: Vec<u8>, shaping: Option<Shaping>) {
+        self.send(&FromRank::Remember { memos, shaping });
     }
 
     fn progress(&self, progress: Progress) {

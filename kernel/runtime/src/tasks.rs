@@ -7,7 +7,8 @@ use std::sync::mpsc::Receiver;
 
 use rankbook_train::context::{Context, overflow_of};
 use rankbook_train::prelude::{Result, Trainer};
-use rankbook_wire::{Done, FromRank, Stepped, Task};
+use rankbook_train::recovery::{Restorer, journal, rescue};
+use rankbook_wire::{Done, FromRank, Replay, Stepped, Task};
 
 use crate::link::Link;
 use crate::native::Variables;
@@ -16,7 +17,7 @@ use crate::{cell, failure};
 pub(crate) fn work(context: Arc<Context>, link: Arc<Link>, tasks: Receiver<Task>, verdicts: Receiver<bool>) {
     failure::catch_panics_of_this_thread();
     cell::attach(link.clone(), verdicts);
-    let mut variables = Variables::new();
+    let (mut variables, mut restorer) = (Variables::new(), Restorer::default());
     let report = |succeeded: bool| {
         let failure = Some(failure::take(&context)).filter(|_| !succeeded);
         // A step that failed may have left calls on the device, and whether they end decides the regrouping.
@@ -28,14 +29,22 @@ pub(crate) fn work(context: Arc<Context>, link: Arc<Link>, tasks: Receiver<Task>
         link.send(&FromRank::Done(Done {
             failure,
             needs_regroup: context.communicator.monitor().is_broken(),
-            has_trainer: Trainer::latest().is_ok(),
+            steps: context.newest_trainer_steps(),
         }));
     };
     report(true);
     for task in tasks {
         report(match task {
-            Task::Cell { library, function } => {
-                attempt(|| variables.run_cell(&library, &function)) && cell::take_reached()
+            Task::Cell { library, function, serial, replay } => {
+                let replay = replay.map(|Replay { memos, stop_after }| journal::Replay { memos, stop_after });
+                journal::begin_cell(serial, replay);
+                let reached_its_end = attempt(|| variables.run_cell(&library, &function)) && cell::take_reached();
+                journal::end_cell() || reached_its_end
+            }
+            Task::Rescue => attempt(|| rescue(&mut |part| link.send(&FromRank::Part(part)))),
+            Task::Restore(part) => attempt(|| restorer.take_part(&part)),
+            Task::Revive => {
+                attempt(|| std::mem::take(&mut restorer).finish().map(|lines| link.send(&FromRank::Unrestored(lines))))
             }
             Task::Step { count } => attempt(|| step(&link, count)),
             Task::Regroup => attempt(|| context.communicator.reset()),

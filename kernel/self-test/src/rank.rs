@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use rankbook_collective::shm;
-use rankbook_events::{Event, Progress, RunSetup};
+use rankbook_events::{Event, Progress, RunId, RunSetup, Shaping};
 use rankbook_train::context::{Context, Recorder};
 use rankbook_train::prelude::*;
 
@@ -124,15 +124,19 @@ impl Events {
 }
 
 impl Recorder for Events {
-    fn begin(&self, _run: u64, _setup: RunSetup) {}
+    fn begin(&self, _run: RunId, _setup: RunSetup) {}
 
-    fn event(&self, _run: u64, event: Event) {
+    fn event(&self, _run: RunId, event: Event) {
         self.0.lock().expect("no thread has panicked").push(event);
     }
 
-    fn failing(&self, _run: u64, _failing: bool) {}
+    fn failing(&self, _run: RunId, _failing: bool) {}
 
-    fn end(&self, _run: u64) {}
+    fn end(&self, _run: RunId) {}
 
     fn progress(&self, _progress: Progress) {}
+
+    fn notice(&self, _text: String) {}
+
+    fn remember(&self, _memos: Vec<u8>, _shaping: Option<Shaping>) {}
 }

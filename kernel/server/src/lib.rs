@@ -3,10 +3,13 @@
 //! - `jupyter` speaks the protocol, and knows nothing of Rust or ranks.
 //! - `session` runs one cell after another. It uses `source` to read a cell, `compiler` to build it once, and
 //!   `ranks` to run it everywhere and to record what the ranks report.
+//! - `assist` completes and describes names.
+//! - `rich` draws tables and plots, each with a plain form.
 //! - `launch` reaches ranks on other hosts, and `gpus` finds their devices.
 //!
-//! No tensor passes through this crate, and it links neither candle nor CUDA.
+//! This crate never reads a tensor, and it links neither candle nor CUDA.
 
+mod assist;
 pub mod checks;
 mod compiler;
 mod gpus;
@@ -14,6 +17,7 @@ mod jupyter;
 mod launch;
 mod native;
 mod ranks;
+mod rich;
 mod session;
 mod shown;
 mod signals;

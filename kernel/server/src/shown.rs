@@ -28,6 +28,12 @@ pub(crate) enum Shown {
         line: String,
         complete: bool,
     },
+    /// Like `Progress`, but a terminal has the dashboard for this.
+    Plot {
+        id: String,
+        first: bool,
+        forms: Forms,
+    },
     RunStarted {
         id: String,
         name: String,
@@ -69,20 +75,29 @@ pub(crate) fn bar(done: u64, total: u64) -> String {
     format!("[{}{}]", "#".repeat(filled), "-".repeat(WIDTH - filled))
 }
 
-/// A line that is shown once and then updated.
+pub(crate) fn aside(text: impl Into<String>) -> Shown {
+    Shown::Text(Stream::Stderr, text.into())
+}
+
+/// A place in a cell's output, which is filled once and then updated.
 #[derive(Default)]
-pub(crate) struct ProgressLine {
+pub(crate) struct Slot {
     id: Option<String>,
 }
 
-impl ProgressLine {
-    pub(crate) fn update(&mut self, line: String, complete: bool) -> Shown {
+impl Slot {
+    pub(crate) fn progress(&mut self, line: String, complete: bool) -> Shown {
+        let (id, first) = self.claim();
+        Shown::Progress { id, first, line, complete }
+    }
+
+    pub(crate) fn plot(&mut self, forms: Forms) -> Shown {
+        let (id, first) = self.claim();
+        Shown::Plot { id, first, forms }
+    }
+
+    fn claim(&mut self) -> (String, bool) {
         let first = self.id.is_none();
-        Shown::Progress {
-            id: self.id.get_or_insert_with(|| uuid::Uuid::new_v4().to_string()).clone(),
-            first,
-            line,
-            complete,
-        }
+        (self.id.get_or_insert_with(|| uuid::Uuid::new_v4().to_string()).clone(), first)
     }
 }

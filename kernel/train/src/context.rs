@@ -7,19 +7,23 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use candle_core::Device;
 use rankbook_collective::{Communicator, Departure, Error, Timing};
-use rankbook_events::{Event, Overflow, Progress, RunSetup};
+use rankbook_events::{Event, Overflow, Progress, RunId, RunSetup, Shaping};
 
 use crate::lock;
 use crate::trainer::StepOutcome;
 
 /// Takes a rank's history. Nothing that is called between two steps of a `run` may wait for a disk or a peer.
 pub trait Recorder: Send + Sync {
-    fn begin(&self, run: u64, setup: RunSetup);
-    fn event(&self, run: u64, event: Event);
+    fn begin(&self, run: RunId, setup: RunSetup);
+    fn event(&self, run: RunId, event: Event);
     /// Called when it changes: whether the last attempt at a step failed.
-    fn failing(&self, run: u64, failing: bool);
-    fn end(&self, run: u64);
+    fn failing(&self, run: RunId, failing: bool);
+    fn end(&self, run: RunId);
     fn progress(&self, progress: Progress);
+    /// A line for the user, about all ranks.
+    fn notice(&self, text: String);
+    /// More of what a replay of the running cell will need. It must outlast this rank.
+    fn remember(&self, memos: Vec<u8>, shaping: Option<Shaping>);
 }
 
 /// An error that rankbook raised. candle's error type carries only its text.
@@ -41,7 +45,7 @@ pub enum Cause {
 /// The run that a collective's timing belongs to, and the step if one is under way.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Position {
-    pub(crate) run: Option<u64>,
+    pub(crate) run: Option<RunId>,
     pub(crate) step: Option<u64>,
 }
 
@@ -50,10 +54,10 @@ pub struct Context {
     pub device: Device,
     pub(crate) recorder: Arc<dyn Recorder>,
     pub(crate) position: Mutex<Position>,
-    pub(crate) highest_run: AtomicU64,
     /// Counts the calls on which the whole world disagreed.
     pub(crate) disagreements: AtomicU64,
     pub(crate) newest_trainer_steps: Mutex<Option<u64>>,
+    pub(crate) replaying: AtomicBool,
     stop: AtomicBool,
     raised: Mutex<Option<Raised>>,
 }
@@ -71,9 +75,9 @@ impl Context {
             device,
             recorder,
             position: Mutex::default(),
-            highest_run: AtomicU64::new(0),
             disagreements: AtomicU64::new(0),
             newest_trainer_steps: Mutex::default(),
+            replaying: AtomicBool::new(false),
             stop: AtomicBool::new(false),
             raised: Mutex::default(),
         })
@@ -146,6 +150,13 @@ impl Context {
     pub fn wait_for_device(&self) -> crate::Result<()> {
         let timings = self.settle(self.communicator.wait_for_device().map(|timings| (timings, None)))?;
         timings.into_iter().try_for_each(|timing| self.settle(Ok(((), Some(timing)))))
+    }
+
+    /// For a line that every rank would say alike.
+    pub(crate) fn notice(&self, text: String) {
+        if self.rank() == 0 {
+            self.recorder.notice(text);
+        }
     }
 
     pub(crate) fn rank(&self) -> usize {

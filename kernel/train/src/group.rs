@@ -3,9 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device, Error, Tensor};
 use rankbook_collective::{Call, Op, Reduce};
 use rankbook_events::Lane;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::context::Context;
 use crate::memory::{InPlace, element_of};
@@ -110,7 +112,7 @@ impl Group {
 
     /// Every rank's bytes, which may differ in length.
     #[track_caller]
-    pub(crate) fn gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+    fn gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         let device = &Device::Cpu;
         let lengths = self.all_gather(&Tensor::new(&[bytes.len() as u32], device)?)?.to_vec1::<u32>()?;
         let mut padded = bytes.to_vec();
@@ -118,6 +120,21 @@ impl Group {
         let mut rows = self.all_gather(&Tensor::new(padded, device)?.unsqueeze(0)?)?.to_vec2::<u8>()?;
         rows.iter_mut().zip(lengths).for_each(|(row, length)| row.truncate(length as usize));
         Ok(rows)
+    }
+
+    /// Every rank's value.
+    #[track_caller]
+    pub(crate) fn gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
+        let all = self.gather_bytes(&postcard::to_stdvec(value).map_err(Error::wrap)?)?;
+        all.iter().map(|bytes| postcard::from_bytes(bytes).map_err(Error::wrap)).collect()
+    }
+
+    /// The outcome of work that only the first rank does.
+    #[track_caller]
+    pub(crate) fn ask_first<T: Serialize + DeserializeOwned>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let outcome = (self.rank() == 0).then(|| work().map_err(|error| error.to_string()));
+        let first = self.gather(&outcome)?.into_iter().flatten().next();
+        first.expect("the first rank has answered").map_err(Error::Msg)
     }
 
     pub(crate) fn call(&self, op: Op, tensor: &Tensor) -> Result<Call> {
@@ -128,7 +145,7 @@ impl Group {
             on_device: !tensor.device().is_cpu(),
             ..Call::new(op, element_of(tensor.dtype())?, tensor.dims())
         };
-        call.check(self.size()).map_err(|error| candle_core::Error::Msg(error.to_string()))?;
+        call.check(self.size()).map_err(|error| Error::Msg(error.to_string()))?;
         Ok(call)
     }
 

@@ -1,7 +1,9 @@
 //! Data-parallel, mixed-precision training on candle.
 //!
-//! Cells see [`prelude`]. The rank's loop, and tests that give each thread a rank, use [`context`].
+//! Cells see [`prelude`]. The rank's loop, and tests that give each thread a rank, use [`context`] and
+//! [`recovery`].
 
+mod checkpoint;
 pub mod context;
 mod data;
 #[cfg(feature = "cuda")]
@@ -15,6 +17,7 @@ mod nn;
 mod optimizer;
 mod params;
 mod random;
+pub mod recovery;
 #[cfg(test)]
 mod tests;
 mod trainer;
@@ -26,6 +29,7 @@ pub mod prelude {
     pub use rankbook_collective::Reduce;
 
     pub use crate::Result;
+    pub use crate::checkpoint::Checkpoints;
     pub use crate::context::{device, rank, world_size};
     pub use crate::data::{Batch, Dataset, Loader, datasets};
     pub use crate::group::{Group, world};
@@ -33,6 +37,7 @@ pub mod prelude {
     pub use crate::nn::{Mlp, accuracy, cross_entropy};
     pub use crate::optimizer::{AdamW, Sgd};
     pub use crate::params::{Params, Precision};
+    pub use crate::recovery::is_replaying;
     pub use crate::trainer::{StepOutcome, Trainer, TrainerBuilder};
 }
 

@@ -5,6 +5,7 @@
 use std::fmt;
 
 use rankbook_events::Scaling;
+use serde::{Deserialize, Serialize};
 
 use crate::{Result, refuse};
 
@@ -20,7 +21,7 @@ pub struct LossScale {
 }
 
 /// The part of loss scaling that changes as a run goes on.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct ScaleState {
     pub(crate) scale: f32,
     clean_steps: u64,

@@ -1,4 +1,4 @@
-//! Messages between the kernel and a rank. They carry commands, results and events, and never a tensor.
+//! Messages between the kernel and a rank. They carry commands, results and events, and tensors only in a recovery.
 //!
 //! The kernel builds the ranks' runtime from sources that it embeds, so both ends always have the same definitions.
 
@@ -6,7 +6,7 @@ mod frame;
 
 use std::path::PathBuf;
 
-use rankbook_events::{Event, Overflow, Progress, RunSetup};
+use rankbook_events::{Event, Overflow, Progress, RunId, RunSetup, Shaping};
 use serde::{Deserialize, Serialize};
 
 pub use frame::{receive, receive_descriptor, send, send_descriptor};
@@ -49,15 +49,30 @@ pub enum Task {
     Cell {
         library: PathBuf,
         function: String,
+        /// It differs between any two cells, and is the same in a cell's replay.
+        serial: u64,
+        replay: Option<Replay>,
     },
+    /// Sends the state of all training, as `Part`s.
+    Rescue,
+    /// Takes in one such part, after a replay.
+    Restore(Vec<u8>),
+    /// Ends a recovery. What it could not restore comes as `Unrestored`.
+    Revive,
     /// Steps the newest trainer.
-    Step {
-        count: u64,
-    },
+    Step { count: u64 },
     /// Forgets unfinished collectives.
     Regroup,
     /// Sends what is left of every run, and then ends the process.
     Exit,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Replay {
+    /// All that this rank sent as `Remember` when the cell first ran.
+    pub memos: Vec<u8>,
+    /// For a cell that failed: it ends after this many shapings.
+    pub stop_after: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,7 +88,15 @@ pub enum FromRank {
     /// The cell's last statement has run. The rank waits for a `Verdict`.
     Reached,
     /// The value of the cell's final expression.
-    Value(String),
+    Value(Value),
+    /// A line for the user, about all ranks.
+    Notice(String),
+    Remember {
+        memos: Vec<u8>,
+        shaping: Option<Shaping>,
+    },
+    Part(Vec<u8>),
+    Unrestored(Vec<String>),
     Progress(Progress),
     Stepped(Stepped),
     Status(Status),
@@ -86,11 +109,32 @@ pub enum FromRank {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Value {
+    Text(String),
+    Tensor(TensorView),
+}
+
+/// What a person wants to know of a tensor.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TensorView {
+    /// As in `f32 [2, 3]`.
+    pub kind: String,
+    /// Its values, or its corners if it is large.
+    pub values: String,
+    /// The least, the mean and the greatest of the finite values, if there are any.
+    pub spread: Option<[f32; 3]>,
+    pub not_finite: u64,
+    /// Of every value, so that tensors which differ where nothing is shown are not taken for equal.
+    pub hash: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Done {
     pub failure: Option<Failure>,
     /// A collective was left unfinished.
     pub needs_regroup: bool,
-    pub has_trainer: bool,
+    /// Of the newest trainer.
+    pub steps: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -155,23 +199,23 @@ pub struct Wait {
     pub seconds: u64,
 }
 
-/// A part of a run's history. `run` numbers the trainers of one set of ranks.
+/// A part of a run's history.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Record {
     Begin {
-        run: u64,
+        run: RunId,
         setup: RunSetup,
     },
     Events {
-        run: u64,
+        run: RunId,
         events: Vec<Event>,
     },
     /// Sent when it changes: whether this rank's last attempt at a step failed.
     Failing {
-        run: u64,
+        run: RunId,
         failing: bool,
     },
     End {
-        run: u64,
+        run: RunId,
     },
 }

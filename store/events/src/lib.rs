@@ -28,6 +28,25 @@ pub mod series {
     pub const BUILT_IN: [&str; 5] = [LOSS, LOSS_SCALE, LR, GRAD_NORM, STEP_MS];
 }
 
+/// Names a run, alike on its ranks, in its checkpoints and in the store. It displays as 12 hexadecimal digits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct RunId(u64);
+
+impl RunId {
+    pub fn random() -> Self {
+        use std::hash::BuildHasher;
+
+        // Its keys come from the system's source of randomness.
+        Self(std::hash::RandomState::new().hash_one(std::time::SystemTime::now()) >> 16)
+    }
+}
+
+impl fmt::Display for RunId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:012x}", self.0)
+    }
+}
+
 /// What is known about a run when its trainer is built.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RunSetup {
@@ -81,6 +100,16 @@ pub enum Event {
         name: String,
         value: f32,
     },
+    /// The run goes on from another's state. It comes before the first step.
+    Resumed(Resumption),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Resumption {
+    /// The id of the run whose state it is.
+    pub parent: String,
+    pub steps: u64,
+    pub updates: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -218,6 +247,7 @@ pub struct ScaleChange {
 /// How far a call of `Trainer::run` has come. It is shown, not stored.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
+    pub run: RunId,
     /// The trainer's count of steps when the call began.
     pub from: u64,
     pub step: u64,
@@ -227,4 +257,12 @@ pub struct Progress {
     pub loss: f32,
     pub loss_scale: Option<f32>,
     pub elapsed_us: u64,
+}
+
+/// A call whose effect outlasts a cell that fails, since the newest trainer does. It is not stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Shaping {
+    /// A trainer is known by the id of its first run.
+    Built(RunId),
+    LossSet(RunId),
 }

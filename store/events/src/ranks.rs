@@ -12,12 +12,27 @@ impl RankSet {
         self.0.len()
     }
 
+    pub fn contains(&self, rank: usize) -> bool {
+        self.0.contains(&rank)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = usize> + '_ {
+        self.0.iter().copied()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    /// The numbers alone, as in `0-2, 5`.
+    /// The numbers alone, as in `0-2, 5` or `0, 4, ... 60`.
     pub fn numbers(&self) -> String {
+        let all: Vec<usize> = self.0.iter().copied().collect();
+        if let [first, second, _, _, _, _, .., last] = all[..]
+            && second > first + 1
+            && all.windows(2).all(|pair| pair[1] - pair[0] == second - first)
+        {
+            return format!("{first}, {second}, ... {last}");
+        }
         let mut ranges: Vec<(usize, usize)> = Vec::new();
         for &rank in &self.0 {
             match ranges.last_mut() {
@@ -71,6 +86,8 @@ mod tests {
         assert_eq!(RankSet::from_iter([3]).to_string(), "rank 3");
         assert_eq!(RankSet::from_iter([5, 0, 2, 1]).to_string(), "ranks 0-2, 5");
         assert_eq!((0..1000).filter(|&rank| rank != 617).collect::<RankSet>().numbers(), "0-616, 618-999");
+        assert_eq!((1..1000).step_by(2).collect::<RankSet>().numbers(), "1, 3, ... 999");
+        assert_eq!((0..14).step_by(2).chain([13]).collect::<RankSet>().numbers(), "0, 2, 4, 6, 8, 10, 12-13");
     }
 
     #[test]

@@ -9,7 +9,7 @@ use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Seek, SeekFrom, Write
 use std::path::{Path, PathBuf};
 
 use chrono::{DateTime, Utc};
-use rankbook_events::{Event, RunSetup};
+use rankbook_events::{Event, Resumption, RunSetup};
 use serde::{Deserialize, Serialize};
 
 use crate::error::During;
@@ -75,6 +75,9 @@ impl Tally {
 
     pub(crate) fn count(&mut self, rank: u32, events: &[Event]) {
         self.event_frames += 1;
+        if let Some(resumed) = resumption_in(events) {
+            self.last_step_by_rank.iter_mut().for_each(|last| *last = resumed.steps.max(*last));
+        }
         let step =
             events.iter().rev().find_map(|event| if let Event::Step(step) = event { Some(step.step) } else { None });
         if let Some((last, step)) = self.last_step_by_rank.get_mut(rank as usize).zip(step) {
@@ -86,6 +89,10 @@ impl Tally {
         let steps = self.last_step_by_rank.iter().copied().min().unwrap_or(0);
         Ending { state, reason, steps, event_frames: self.event_frames }
     }
+}
+
+pub(crate) fn resumption_in(events: &[Event]) -> Option<&Resumption> {
+    events.iter().find_map(|event| if let Event::Resumed(resumed) = event { Some(resumed) } else { None })
 }
 
 #[derive(Debug, PartialEq)]

@@ -43,7 +43,7 @@ pub fn json(run: &Run) -> Value {
         "started": header.started, "ranks": run.ranks(), "backend": header.setup.backend,
         "precision": header.setup.precision, "steps": steps, "updates": run.updates_until(steps),
         "loss": {
-            "first": run.mean_loss(1).map(json_number),
+            "first": run.mean_loss(run.first_step()).map(json_number),
             "last": run.mean_loss(steps).map(json_number),
             "last_by_rank": run.loss.iter().map(|series| series.at(steps).map(json_number)).collect::<Value>(),
         },
@@ -93,8 +93,10 @@ fn facts(run: &Run) -> Vec<Vec<String>> {
         ("started", text::local_time(header.started)),
         ("ranks", format!("{} over {}, in {}", run.ranks(), header.setup.backend, header.setup.precision)),
         ("steps", format!("{}, with {} updates", count(steps), count(run.updates_until(steps)))),
-        ("loss", format!("{} at first, {} at last", loss(1), loss(steps))),
+        ("loss", format!("{} at first, {} at last", loss(run.first_step()), loss(steps))),
     ];
+    facts
+        .extend(header.parent.iter().map(|parent| ("parent", format!("{parent}, to step {}", count(run.inherited.0)))));
     let hosts = run.placements.iter().enumerate().filter_map(|(rank, placed)| Some((rank, &placed.as_ref()?.host)));
     facts.extend(RankSet::group(hosts).iter().map(|(ranks, host)| ("host", format!("{host}, with {ranks}"))));
     if let Some(scale) = run.scale_after(steps).filter(|_| header.setup.scaling != Scaling::Off) {

@@ -13,6 +13,8 @@ pub struct Run {
     pub state: State,
     /// Why it failed or crashed.
     pub reason: Option<String>,
+    /// The steps and the updates that it took over from its parent.
+    pub inherited: (u64, u64),
     /// By rank.
     pub loss: Vec<Series>,
     /// By rank.
@@ -44,6 +46,7 @@ impl Run {
             header,
             state: State::Live,
             reason: None,
+            inherited: (0, 0),
             loss: by_rank.clone(),
             step_ms: by_rank,
             logged: BTreeMap::new(),
@@ -71,12 +74,18 @@ impl Run {
 
     /// The last step that every rank has reported. Of a later one some figures are unknown, such as whether it updated.
     pub fn steps(&self) -> u64 {
-        self.loss.iter().map(Series::last_step).min().unwrap_or(0)
+        self.loss.iter().map(Series::last_step).min().unwrap_or(0).max(self.inherited.0)
+    }
+
+    /// The first step that is its own.
+    pub fn first_step(&self) -> u64 {
+        self.inherited.0.saturating_add(1)
     }
 
     /// A step whose decision was not recorded does not count.
     pub fn updates_until(&self, step: u64) -> u64 {
-        self.lr.values(1..=step).len().saturating_sub(self.overflows_in(1..=step).len()) as u64
+        let own = self.lr.values(1..=step).len().saturating_sub(self.overflows_in(1..=step).len());
+        self.inherited.1.saturating_add(own as u64)
     }
 
     pub fn overflows_in(&self, steps: RangeInclusive<u64>) -> &[Overflow] {
@@ -117,6 +126,9 @@ impl Run {
             }
             Event::Gauge { step, name, value } => {
                 self.gauges.entry(name).or_insert_with(|| vec![Series::default(); ranks])[rank].push(step, value);
+            }
+            Event::Resumed(resumed) => {
+                (self.header.parent, self.inherited) = (Some(resumed.parent), (resumed.steps, resumed.updates));
             }
             Event::Placed(placement) => self.placements[rank] = Some(placement),
             Event::Collective(call) => self.timing.add_call(&call),

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use rankbook_events::Origin;
+use rankbook_events::{Event, Origin, Resumption, RunId};
 use rankbook_runs::fixture::Fixture;
 use rankbook_runs::{Error, Run, State, Store, Stream, Update, Writer, export, report};
 
@@ -15,9 +15,15 @@ fn new_store() -> (tempfile::TempDir, Store) {
 }
 
 fn record(store: &Store, fixture: &Fixture) -> Writer {
-    let mut writer = Writer::create(store, fixture.setup.clone()).unwrap();
+    let mut writer = Writer::create(store, RunId::random(), fixture.setup.clone()).unwrap();
     fixture.updates().for_each(|(rank, events)| writer.append(rank as u32, events).unwrap());
     writer
+}
+
+/// Leaves a live folder with no writer, and gives its run's id.
+fn abandon(store: &Store) -> String {
+    let _writer = record(store, &eventful());
+    store.find("latest").unwrap().header.id
 }
 
 fn load(store: &Store, wanted: &str) -> Result<Run, Error> {
@@ -38,7 +44,7 @@ fn eventful() -> Fixture {
 fn a_run_reads_the_same_live_and_sealed_into_one_file() {
     let (_folder, store) = new_store();
     let (writer, expected) = (record(&store, &eventful()), csv(&eventful().run(State::Finished)));
-    let id = writer.id().to_owned();
+    let id = store.find("latest").unwrap().header.id;
     let live = store.find("latest").unwrap();
     assert_eq!((live.ending.state, live.ending.steps), (State::Live, 20));
     assert_eq!(csv(&store.load(&live).unwrap()), expected);
@@ -61,7 +67,7 @@ fn a_run_reads_the_same_live_and_sealed_into_one_file() {
 fn a_follower_gets_each_event_once_and_a_frozen_one_holds_nobody_up() {
     let (_folder, store) = new_store();
     let fixture = Fixture::healthy(2, 3000);
-    let mut writer = Writer::create(&store, fixture.setup.clone()).unwrap();
+    let mut writer = Writer::create(&store, RunId::random(), fixture.setup.clone()).unwrap();
     let mut stream = Stream::open(&store, &store.find("latest").unwrap()).unwrap();
     let mut run = stream.catch_up().unwrap();
 
@@ -91,7 +97,7 @@ fn a_run_whose_writer_is_gone_opens_as_crashed() {
 #[test]
 fn a_live_run_of_another_host_is_left_alone() {
     let (_folder, store) = new_store();
-    let id = record(&store, &eventful()).id().to_owned();
+    let id = abandon(&store);
     let address = store.path().join(format!("{id}.live/writer.json"));
     std::fs::write(&address, r#"{"host": "another-host", "pid": 1, "socket": "/absent"}"#).unwrap();
     assert_eq!(store.find("latest").unwrap().ending.state, State::Live);
@@ -130,7 +136,7 @@ fn a_damaged_run_is_not_passed_over_for_an_older_one() {
 #[test]
 fn a_crashed_run_ends_at_the_last_step_that_every_rank_reported() {
     let (_folder, store) = new_store();
-    let (fixture, mut writer) = (eventful(), Writer::create(&store, eventful().setup).unwrap());
+    let (fixture, mut writer) = (eventful(), Writer::create(&store, RunId::random(), eventful().setup).unwrap());
     // Rank 0's word that step 5 was skipped never arrives.
     let arrived = fixture.updates().enumerate().filter(|(index, (rank, _))| *rank == 1 || *index < 8);
     arrived.for_each(|(_, (rank, events))| writer.append(rank as u32, events).unwrap());
@@ -142,7 +148,7 @@ fn a_crashed_run_ends_at_the_last_step_that_every_rank_reported() {
 #[test]
 fn a_database_that_cannot_be_read_is_kept() {
     let (_folder, store) = new_store();
-    let id = record(&store, &eventful()).id().to_owned();
+    let id = abandon(&store);
     let database = store.path().join(format!("{id}.live/db/db"));
     std::fs::remove_file(&database).and_then(|()| std::fs::write(&database, vec![0x5a; 1 << 20])).unwrap();
     assert!(load(&store, "latest").unwrap().reason.unwrap().contains("its database is kept in"));
@@ -211,4 +217,22 @@ proptest! {
         bytes[place] ^= 1 << bit;
         prop_assert!(load_bytes(&bytes).is_err());
     }
+}
+
+#[test]
+fn a_resumed_run_has_its_parent_and_counts_on_from_it() {
+    let (_folder, store) = new_store();
+    let mut writer = Writer::create(&store, RunId::random(), eventful().setup).unwrap();
+    let resumption = Resumption { parent: "0123456789ab".to_owned(), steps: 4, updates: 3 };
+    writer.append(0, vec![Event::Resumed(resumption)]).unwrap();
+    let listed = || store.find("latest").map(|entry| (entry.header.parent.unwrap(), entry.ending.steps)).unwrap();
+    assert_eq!(listed(), ("0123456789ab".to_owned(), 4));
+
+    eventful().updates().skip(2 * 4).for_each(|(rank, events)| writer.append(rank as u32, events).unwrap());
+    writer.seal(State::Finished, None).unwrap();
+
+    let report = rankbook_runs::report::json(&load(&store, "latest").unwrap());
+    assert_eq!(listed(), ("0123456789ab".to_owned(), 20));
+    // Of its own 16 steps, one was skipped.
+    assert_eq!((&report["parent"], &report["updates"]), (&"0123456789ab".into(), &18.into()));
 }

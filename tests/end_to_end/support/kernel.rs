@@ -16,7 +16,6 @@ use super::{DEADLINE, Sandbox};
 pub struct Kernel {
     pub process: Child,
     pub sandbox: Sandbox,
-    info: ConnectionInfo,
     shell: zmq::ClientShellConnection,
     control: zmq::ClientControlConnection,
     iopub: zmq::ClientIoPubConnection,
@@ -28,17 +27,39 @@ pub struct Ran {
     pub stdout: String,
     pub stderr: String,
     pub value: Option<String>,
+    pub value_html: Option<String>,
+    /// Each as it stands after its last update.
     pub displays: Vec<Value>,
-    /// Each error's name, and its lines with `cell 7` as `cell N` if that is the running cell.
+    pub updates: usize,
+    /// Each error's name, and its lines with `cell 7` as `cell N` if that is the running cell, and with no host.
     pub errors: Vec<(String, String)>,
     pub reply: Value,
+}
+
+impl Ran {
+    /// The plain form of every display.
+    pub fn displayed(&self) -> String {
+        self.displays.iter().filter_map(|data| data["text/plain"].as_str()).map(|text| format!("{text}\n")).collect()
+    }
+}
+
+/// Set where the tests are to start their ranks through mpirun.
+pub const OVER_MPI: &str = "RANKBOOK_TEST_OVER_MPI";
+
+pub fn ranks_command(ranks: usize) -> String {
+    match std::env::var_os(OVER_MPI) {
+        Some(_) => format!(":ranks {ranks} --launcher \"mpirun -np {ranks} --oversubscribe\""),
+        None => format!(":ranks {ranks}"),
+    }
 }
 
 /// The shared kernel, on new ranks.
 pub fn shared_kernel(ranks: usize) -> MutexGuard<'static, Kernel> {
     static SHARED: LazyLock<Mutex<Kernel>> = LazyLock::new(|| Mutex::new(Kernel::start()));
     let mut kernel = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
-    kernel.ok(&format!(":ranks {ranks}\n:restart"));
+    if !kernel.ok(&ranks_command(ranks)).stdout.starts_with("Started") {
+        kernel.ok(":restart");
+    }
     kernel
 }
 
@@ -75,7 +96,7 @@ impl Kernel {
             }
             (shell, control, iopub)
         });
-        Self { process, sandbox, info, shell, control, iopub, runtime }
+        Self { process, sandbox, shell, control, iopub, runtime }
     }
 
     pub fn run(&mut self, code: &str) -> Ran {
@@ -118,16 +139,6 @@ impl Kernel {
         )
     }
 
-    /// Sends a cell as a client that has the wrong key.
-    pub fn forge(&mut self, code: &str) -> impl Sized + use<> {
-        self.runtime.block_on(async {
-            let mut shell =
-                connect_shell(&ConnectionInfo { key: "guess".to_owned(), ..self.info.clone() }, "forger").await;
-            shell.send(ExecuteRequest::new(code.to_owned()).into()).await.unwrap();
-            shell
-        })
-    }
-
     pub fn interrupt(&mut self) {
         self.runtime.block_on(self.control.send(InterruptRequest {}.into())).unwrap();
     }
@@ -137,9 +148,21 @@ impl Kernel {
         self.reply_to(&id)
     }
 
+    pub fn resident_kib(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        status.split("VmRSS:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    }
+
+    /// Runs a cell, and does `act` once, when its output first has `cue`.
+    pub fn run_with_cue(&mut self, code: &str, cue: &str, act: impl FnOnce(&mut Self)) -> Ran {
+        let (id, mut act) = (self.submit(code), Some(act));
+        self.collect(&id, |kernel, text| act.take_if(|_| text.contains(cue)).map_or((), |act| act(kernel)))
+    }
+
     /// Gathers a cell's output until it is idle. `meanwhile` sees the text of each piece as it comes.
     pub fn collect(&mut self, id: &str, mut meanwhile: impl FnMut(&mut Self, &str)) -> Ran {
-        let (mut ran, mut cell) = (Ran::default(), String::new());
+        let (mut ran, mut cell, mut display_ids) = (Ran::default(), String::new(), Vec::new());
+        let on_this_host = format!(" on {} ", rankbook_runs::host_name());
         loop {
             let message = self
                 .runtime
@@ -156,14 +179,24 @@ impl Kernel {
                 "status" if content["execution_state"] == "idle" => break,
                 "execute_input" => cell = format!("cell {},", content["execution_count"]),
                 "stream" if content["name"] == "stdout" => ran.stdout += &text,
-                "stream" => ran.stderr += &text,
-                "execute_result" => ran.value = Some(text.clone()),
-                "display_data" => ran.displays.push(content["data"].clone()),
+                "stream" => ran.stderr += &text.replace(&on_this_host, " "),
+                "execute_result" => {
+                    (ran.value, ran.value_html) =
+                        (Some(text.clone()), content["data"]["text/html"].as_str().map(Into::into));
+                }
+                "display_data" => {
+                    display_ids.push(content["transient"]["display_id"].clone());
+                    ran.displays.push(content["data"].clone());
+                }
+                "update_display_data" => {
+                    let index = display_ids.iter().position(|id| *id == content["transient"]["display_id"]).unwrap();
+                    (ran.displays[index], ran.updates) = (content["data"].clone(), ran.updates + 1);
+                }
                 "error" => {
                     let lines: Vec<String> = serde_json::from_value(content["traceback"].clone()).unwrap();
                     ran.errors.push((
                         content["ename"].as_str().unwrap().to_owned(),
-                        lines.join("\n").replace(&cell, "cell N,"),
+                        lines.join("\n").replace(&cell, "cell N,").replace(&on_this_host, " "),
                     ));
                 }
                 _ => {}

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-pub use kernel::{Kernel, shared_kernel};
+pub use kernel::{Kernel, OVER_MPI, ranks_command, shared_kernel};
 pub use pty::Pty;
 
 pub const RANKBOOK: &str = env!("CARGO_BIN_EXE_rankbook");
@@ -77,6 +77,25 @@ pub fn skips_without(what: &str, probe: &mut Command) -> bool {
             .unwrap();
     }
     is_missing
+}
+
+/// A Python that has these modules and the kernel, with the sandbox as its folder. `None` means that the test is skipped.
+pub fn python_with(modules: &str, sandbox: &Sandbox) -> Option<Command> {
+    let python = std::env::var("RANKBOOK_TEST_PYTHON").unwrap_or("python3".to_owned());
+    let what = format!("{modules}, in python3 or RANKBOOK_TEST_PYTHON");
+    if skips_without(&what, Command::new(&python).args(["-c", &format!("import {modules}")])) {
+        return None;
+    }
+    sandbox.stdout(&["install", "--prefix", "prefix", "--store", "store"]);
+    let mut command = Command::new(python);
+    command.current_dir(sandbox.path("")).env("JUPYTER_PATH", sandbox.path("prefix/share/jupyter"));
+    command.env("CUDA_VISIBLE_DEVICES", "").env_remove("RANKBOOK_STORE").env_remove("RANKBOOK_RANKS");
+    Some(command)
+}
+
+pub fn warm_build_folder() -> PathBuf {
+    let installed = Sandbox::new().stdout(&["install", "--prefix", "prefix"]);
+    installed.rsplit("is ready in ").next().unwrap().trim_end_matches(['.', '\n']).into()
 }
 
 pub fn parts(output: Output) -> (i32, String, String) {

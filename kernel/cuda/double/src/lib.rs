@@ -60,7 +60,7 @@ pub fn folder() -> Option<PathBuf> {
     if !Command::new("c++").arg("--version").output().is_ok_and(|output| output.status.success()) {
         assert!(std::env::var_os("CI").is_none(), "CI needs a C++ compiler");
         // Written past the test harness, which would hide it.
-        writeln!(std::io::stderr(), "SKIPPED: a test needs `c++`, to build the double of CUDA").unwrap();
+        std::io::stderr().write_all(b"SKIPPED: a test needs `c++`, to build the double of CUDA\n").unwrap();
         return None;
     }
     let mut hasher = DefaultHasher::new();

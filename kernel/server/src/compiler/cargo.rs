@@ -28,7 +28,7 @@ impl std::fmt::Display for BuildProgress {
 }
 
 impl BuildFolder {
-    fn cargo(&self, subcommand: &str) -> Command {
+    pub(super) fn cargo(&self, subcommand: &str) -> Command {
         let mut cargo = Command::new(&self.toolchain.cargo);
         cargo.args([subcommand, "--target", &self.toolchain.host]).current_dir(self.cell_dir());
         cargo.envs([

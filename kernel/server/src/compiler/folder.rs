@@ -105,6 +105,12 @@ impl BuildFolder {
         format!("rankbook = {{ package = \"rankbook-runtime\", path = {path}, features = {} }}", self.target.features())
     }
 
+    /// It ends in the table of dependencies.
+    pub(super) fn cell_manifest(&self) -> String {
+        let package = "[package]\nname = \"ctx\"\nversion = \"1.0.0\"\nedition = \"2024\"";
+        format!("{package}\n\n[dependencies]\n{}\n", self.dependency())
+    }
+
     pub(super) fn runtime(&self) -> Runtime {
         Runtime {
             library: self.output_dir().join("deps/librankbook_runtime.so"),
@@ -140,10 +146,7 @@ impl BuildFolder {
 
     /// Writes only what differs, so that cargo rebuilds only that.
     fn write_sources(&self) -> std::io::Result<()> {
-        let cell_manifest = format!(
-            "[package]\nname = \"ctx\"\nversion = \"1.0.0\"\nedition = \"2024\"\n\n[dependencies]\n{}\n",
-            self.dependency()
-        );
+        let cell_manifest = self.cell_manifest();
         let config = CARGO_CONFIG.to_owned() + &self.target.set_up(&self.path)?;
         let own =
             [(".cargo/config.toml", config.as_str()), ("cell/Cargo.toml", &cell_manifest), ("cell/src/lib.rs", "")];

@@ -3,8 +3,11 @@
 //! Invariant: evcxr is told of a failure on any rank. If it believed in a variable that some rank lacks, a later cell
 //! would abort that rank.
 
+mod analysis;
 mod cargo;
+mod dependencies;
 mod folder;
+mod interrupt;
 mod relay;
 mod target;
 mod toolchain;
@@ -12,9 +15,11 @@ mod worker;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
 
+pub(crate) use analysis::{Answer, Completion, Question};
 pub use cargo::BuildProgress;
 pub use folder::BuildFolder;
 pub(crate) use folder::{RUNTIME_FILES, Runtime, cache_dir};
@@ -22,10 +27,14 @@ pub use relay::relay;
 pub(crate) use relay::{CHANGED_TYPE, Compiled, PANICKED, Ran};
 pub(crate) use target::Target;
 pub(crate) use toolchain::{Toolchain, find_program, output_of, path_with_cargo};
-use worker::{Event, Ready, Worker};
+use worker::{Event, Worker};
 
-use crate::shown::{CellError, ProgressLine, Shown, Sink, plain};
+use crate::shown::{CellError, Shown, Sink, Slot, plain};
 use crate::signals::Signals;
+
+const TICK: Duration = Duration::from_millis(50);
+const OUTDATED: &str = "Rust has been upgraded since the ranks started, so they could not load this cell\n\
+                        help: :recover moves them to the new toolchain and keeps the model; :restart drops it";
 
 pub(crate) type Evaluated = Result<evcxr::EvalOutputs, evcxr::Error>;
 
@@ -35,6 +44,8 @@ pub(crate) enum Request {
     Check(String),
     /// Forgets all variables, items and dependencies.
     Clear,
+    /// The answer is `Event::Assisted`.
+    Assist(Question),
 }
 
 pub(crate) struct Compiler {
@@ -42,7 +53,7 @@ pub(crate) struct Compiler {
     target: Option<Target>,
     /// `None` if it failed to start. The next cell then tries again.
     worker: Option<Worker>,
-    ready: Option<Ready>,
+    ready: Option<Arc<BuildFolder>>,
     /// Names and types.
     pub(crate) variables: BTreeMap<String, String>,
 }
@@ -58,10 +69,10 @@ impl Compiler {
         }
     }
 
-    /// Begins to build and warm up for `target` in the background. It says whether that is another one than before, in
+    /// Begins to build and warm up for `target` in the background. It says whether that or the toolchain is new, in
     /// which case all items and dependencies are forgotten.
     pub(crate) fn aim_at(&mut self, target: &Target) -> bool {
-        let is_new = self.target.replace(target.clone()).as_ref() != Some(target);
+        let is_new = self.target.replace(target.clone()).as_ref() != Some(target) || self.is_outdated();
         if is_new || self.worker.is_none() {
             (self.ready, self.variables) = (None, BTreeMap::new());
             self.worker = Some(Worker::start(&self.private_dir, target.clone(), self.worker.take()));
@@ -71,21 +82,23 @@ impl Compiler {
 
     /// Shows progress until the compiler is ready. After an interrupt it goes on starting.
     pub(crate) fn wait_until_ready(&mut self, signals: &Signals, show: Sink<'_>) -> Result<Runtime, CellError> {
-        self.aim_at(&self.target.clone().unwrap_or_else(Target::of_this_host));
-        let mut bar = ProgressLine::default();
+        if self.worker.is_none() {
+            self.aim_at(&self.target.clone().unwrap_or_else(Target::of_this_host));
+        }
+        let mut bar = Slot::default();
         loop {
             if let Some(ready) = &self.ready {
-                return Ok(ready.runtime.clone());
+                return Ok(ready.runtime());
             } else if signals.wants_stop() {
                 return Err(CellError::interrupted("the cell did not run; the kernel goes on starting"));
             }
             let Some(worker) = &self.worker else {
                 return Err(CellError::new("KernelError", "the compiler has stopped"));
             };
-            match worker.events.recv_timeout(Duration::from_millis(50)) {
+            match worker.events.recv_timeout(TICK) {
                 Ok(Event::Building(BuildProgress::Activity(activity))) => show(Shown::Display(plain(activity))),
                 Ok(Event::Building(progress @ BuildProgress::Crates { done, total })) => {
-                    show(bar.update(progress.to_string(), done == total))
+                    show(bar.progress(progress.to_string(), done == total))
                 }
                 Ok(Event::Ready(ready)) => self.ready = Some(ready),
                 Ok(Event::Stopped(error)) => {
@@ -98,21 +111,63 @@ impl Compiler {
         }
     }
 
-    /// `run` is given each library that evcxr wants run, with the source that it was compiled from.
-    pub(crate) fn ask(&mut self, request: Request, mut run: impl FnMut(&Compiled, String) -> Ran) -> Evaluated {
+    /// Whether rustc has been replaced since the runtime was built. No rank could load what it now compiles.
+    pub(crate) fn is_outdated(&self) -> bool {
+        self.ready.as_ref().is_some_and(|ready| !ready.toolchain.is_unchanged())
+    }
+
+    /// Whether these `:dep` lines would build the runtime otherwise than `before` do.
+    pub(crate) fn changes_the_runtime(&self, before: &[String], after: &[String]) -> anyhow::Result<bool> {
+        self.ready.as_ref().map_or(Ok(true), |ready| ready.runtime_differs(before, after))
+    }
+
+    /// `None` if rust-analyzer is not ready, or has nothing to say.
+    pub(crate) fn assist(&mut self, question: Question) -> Option<Answer> {
+        let worker = self.worker.as_ref()?;
+        while self.ready.is_none() {
+            match worker.events.try_recv().ok()? {
+                Event::Ready(ready) => self.ready = Some(ready),
+                // The next cell tries again, and gives the error.
+                Event::Stopped(_) => return self.worker.take().and(None),
+                _ => {}
+            }
+        }
+        worker.requests.send(Request::Assist(question)).ok()?;
+        worker.events.iter().find_map(|event| if let Event::Assisted(answer) = event { Some(answer) } else { None })?
+    }
+
+    /// `run` is given each library that evcxr wants run, with the source that it was compiled from. With `signals`, an
+    /// interrupt makes the compilation fail.
+    pub(crate) fn ask(
+        &mut self,
+        request: Request,
+        signals: Option<&Signals>,
+        mut run: impl FnMut(&Compiled, String) -> Ran,
+    ) -> Evaluated {
+        if self.is_outdated() {
+            return Err(evcxr::Error::Message(OUTDATED.to_owned()));
+        }
         let stopped =
             |why: String| evcxr::Error::Message(format!("the compiler has stopped{why}\nhelp: restart the kernel"));
         let (worker, ready) = self.worker.as_ref().zip(self.ready.as_ref()).ok_or_else(|| stopped(String::new()))?;
         worker.requests.send(request).map_err(|_| stopped(String::new()))?;
         loop {
-            match worker.events.recv().map_err(|_| stopped(String::new()))? {
+            let event = match worker.events.recv_timeout(TICK) {
+                Ok(event) => event,
+                Err(RecvTimeoutError::Disconnected) => return Err(stopped(String::new())),
+                Err(RecvTimeoutError::Timeout) => {
+                    signals.filter(|signals| signals.wants_stop()).inspect(|_| interrupt::kill_cargo());
+                    continue;
+                }
+            };
+            match event {
                 Event::Compiled(cell) => {
                     let ran =
-                        run(&cell, std::fs::read_to_string(ready.cell_dir.join("src/lib.rs")).unwrap_or_default());
+                        run(&cell, std::fs::read_to_string(ready.cell_dir().join("src/lib.rs")).unwrap_or_default());
                     // evcxr keeps its old state only if a compilation fails, so the one that it now repeats is made
                     // to. It writes the manifest afresh for the next cell.
                     if matches!(ran, Ran::NotAtAll) {
-                        let _ = std::fs::write(ready.cell_dir.join("Cargo.toml"), "not a manifest");
+                        let _ = std::fs::write(ready.cell_dir().join("Cargo.toml"), "not a manifest");
                     }
                     cell.answer(ran);
                 }
@@ -121,19 +176,19 @@ impl Compiler {
                     return result;
                 }
                 Event::Stopped(error) => return Err(stopped(format!(": {error:#}"))),
-                Event::Building(_) | Event::Ready(_) => {}
+                Event::Building(_) | Event::Ready(_) | Event::Assisted(_) => {}
             }
         }
     }
 
     /// For a request that no rank takes part in. Any variable that it binds is forgotten.
     pub(crate) fn ask_without_ranks(&mut self, request: Request) -> Evaluated {
-        self.ask(request, |_, _| Ran::Badly)
+        self.ask(request, None, |_, _| Ran::Badly)
     }
 
     /// For when the ranks that held the variables are gone. evcxr's own `:restart` goes on believing in them.
     pub(crate) fn forget_variables(&mut self) -> Evaluated {
-        if self.variables.is_empty() {
+        if self.variables.is_empty() || self.is_outdated() {
             return Ok(Default::default());
         }
         let shadows = self.variables.keys().map(|name| format!("let {name}: () = ();")).collect();

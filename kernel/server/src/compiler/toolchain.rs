@@ -14,6 +14,16 @@ pub(crate) struct Toolchain {
     pub(super) key: String,
     /// Where the shared standard library is.
     pub(super) library_dir: PathBuf,
+    stamp: Option<Stamp>,
+}
+
+/// A file's inode and time of change.
+type Stamp = (u64, i64, i64);
+
+fn stamp_of(file: &Path) -> Option<Stamp> {
+    use std::os::unix::fs::MetadataExt;
+
+    file.metadata().ok().map(|file| (file.ino(), file.mtime(), file.mtime_nsec()))
 }
 
 /// `PATH`, with rustup's folder added if cargo is not on it. Jupyter is often started without a login shell.
@@ -66,7 +76,12 @@ impl Toolchain {
         ensure_sources(&sysroot, rustup.as_deref(), announce)?;
         let key = format!("rust-{release}-{:.9}-{host}", field("commit-hash: ")?);
         let library_dir = output_of(&rustc, &["--print", "target-libdir"])?.into();
-        Ok(Self { cargo, rustc, host: host.to_owned(), key, library_dir })
+        Ok(Self { stamp: stamp_of(&rustc), cargo, rustc, host: host.to_owned(), key, library_dir })
+    }
+
+    /// `rustup update` puts another compiler at the same path.
+    pub(super) fn is_unchanged(&self) -> bool {
+        stamp_of(&self.rustc) == self.stamp
     }
 }
 

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::net::UnixListener;
+use std::os::unix::process::CommandExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -13,22 +14,18 @@ use std::thread::JoinHandle;
 use anyhow::{Context, Result, anyhow, bail};
 use evcxr::{CommandContext, EvalContext};
 
-use super::{BuildFolder, BuildProgress, Compiled, Evaluated, Ran, Request, Runtime, Target, relay};
+use super::{Answer, BuildFolder, BuildProgress, Compiled, Evaluated, Ran, Request, Target, analysis, relay};
 
 /// rust-analyzer recurses deeply.
 const STACK_BYTES: usize = 64 << 20;
 
 pub(super) enum Event {
     Building(BuildProgress),
-    Ready(Ready),
+    Ready(Arc<BuildFolder>),
     Compiled(Compiled),
     Finished { result: Evaluated, variables: BTreeMap<String, String> },
+    Assisted(Option<Answer>),
     Stopped(anyhow::Error),
-}
-
-pub(super) struct Ready {
-    pub(super) runtime: Runtime,
-    pub(super) cell_dir: PathBuf,
 }
 
 /// Dropping it ends the thread, and any build of the runtime.
@@ -69,6 +66,7 @@ fn work(
 ) -> Result<()> {
     let folder =
         BuildFolder::prepare_for(target.clone(), &mut |progress| events.send(Event::Building(progress)).is_ok())?;
+    let folder = Arc::new(folder);
     let (session, warmth) = (events.clone(), is_warm.clone());
     // The warm-up's own cells are answered here, since it must not wait for the user's first.
     let deliver = move |cell: Compiled| match warmth.upgrade().is_some_and(|is_warm| is_warm.load(SeqCst)) {
@@ -78,7 +76,7 @@ fn work(
     let mut evcxr = start_evcxr(&folder, private_dir, deliver)?;
     load_prelude(&mut evcxr, &folder)?;
     is_warm.upgrade().inspect(|is_warm| is_warm.store(true, SeqCst));
-    let _ = events.send(Event::Ready(Ready { runtime: folder.runtime(), cell_dir: folder.cell_dir() }));
+    let _ = events.send(Event::Ready(folder.clone()));
 
     for request in requests {
         let result = match request {
@@ -87,6 +85,10 @@ fn work(
                 found.retain(|diagnostic| diagnostic.level() == "error");
                 if found.is_empty() { Ok(Default::default()) } else { Err(evcxr::Error::CompilationErrors(found)) }
             }),
+            Request::Assist(question) => {
+                let _ = events.send(Event::Assisted(analysis::answer(&mut evcxr, question)));
+                continue;
+            }
             Request::Clear => {
                 let cleared = evcxr.execute(":clear");
                 load_prelude(&mut evcxr, &folder)?;
@@ -120,7 +122,8 @@ fn start_evcxr(
     std::thread::spawn(move || relay::listen(listener, deliver));
 
     let mut child = Command::new(crate::own_program());
-    child.arg("internal").arg("relay").arg(socket);
+    // In a group of its own: if a client's SIGINT ended it, evcxr would forget every variable.
+    child.arg("internal").arg("relay").arg(socket).process_group(0);
     // Its output channels are dropped here: evcxr would wait for them to be drained, and the relay prints nothing.
     let (context, _) =
         EvalContext::with_subprocess_command(child).map_err(|error| anyhow!("evcxr cannot start: {error}"))?;

@@ -4,15 +4,15 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use jupyter_protocol::{ExecuteRequest, JupyterMessage, JupyterMessageContent as Content};
 use serde_json::{Value, json};
 
-use super::{Outgoing, broadcast, message, status};
+use super::{Board, Outgoing, Request, lock, replies};
 use crate::session::Session;
-use crate::shown::{CellError, Forms, Shown, Stream, plain};
+use crate::shown::{CellError, Forms, Shown, Sink, Stream, plain};
 use crate::signals::Signals;
 
 /// Cells that a client sent along with one that fails may still be on their way.
@@ -22,67 +22,117 @@ const ABORT_WINDOW: Duration = Duration::from_millis(20);
 pub(super) fn start(
     session: Session,
     signals: Arc<Signals>,
+    board: Arc<Board>,
     outbox: tokio::sync::mpsc::Sender<Outgoing>,
-) -> Sender<JupyterMessage> {
+) -> Sender<Request> {
     let (sender, requests) = channel();
-    std::thread::spawn(move || Executor { session, signals, outbox, count: 0 }.serve(requests));
+    std::thread::spawn(move || Executor { session, signals, board, outbox, count: 0 }.serve(requests));
     sender
 }
 
 struct Executor {
     session: Session,
     signals: Arc<Signals>,
+    board: Arc<Board>,
     outbox: tokio::sync::mpsc::Sender<Outgoing>,
     count: u64,
 }
 
 impl Executor {
-    fn serve(mut self, requests: Receiver<JupyterMessage>) {
+    fn serve(mut self, requests: Receiver<Request>) {
         self.session.warm_up();
         while let Ok(request) = requests.recv() {
-            let Content::ExecuteRequest(cell) = &request.content else { continue };
-            self.send(Outgoing::IoPub(status("busy", &request)));
-            let reply = if self.signals.is_shutting_down() { self.aborted() } else { self.execute(cell, &request) };
+            self.send(Outgoing::IoPub(request.status("busy")));
+            let reply = self.answer(&request, self.signals.is_shutting_down());
             // Gathered before the reply, so that a cell sent in answer to the error does run.
-            let stops = reply["status"] == "error" && cell.stop_on_error && !cell.silent;
+            let stops =
+                reply["status"] == "error" && request.flag("stop_on_error", true) && !request.flag("silent", false);
             let queued: Vec<_> =
                 std::iter::from_fn(|| stops.then(|| requests.recv_timeout(ABORT_WINDOW).ok())?).collect();
             self.conclude(reply, &request);
             for request in queued {
-                self.send(Outgoing::IoPub(status("busy", &request)));
-                self.conclude(self.aborted(), &request);
+                self.send(Outgoing::IoPub(request.status("busy")));
+                let reply = self.answer(&request, true);
+                self.conclude(reply, &request);
             }
         }
     }
 
-    fn execute(&mut self, cell: &ExecuteRequest, request: &JupyterMessage) -> Value {
-        self.count += u64::from(cell.store_history && !cell.silent);
-        let (count, outbox) = (self.count, self.outbox.clone());
+    fn answer(&mut self, request: &Request, aborts_cells: bool) -> Value {
+        if replies::wants_analyzer(request) {
+            return replies::content_for(request, &self.board, &mut |question| self.session.assist(question));
+        }
+        let reply = match aborts_cells {
+            true => json!({ "status": "aborted", "execution_count": self.count }),
+            false => self.execute(request),
+        };
+        *lock(&self.board.names) = Arc::new(self.session.names());
+        self.board.unanswered_cells.fetch_sub(1, SeqCst);
+        reply
+    }
+
+    fn execute(&mut self, request: &Request) -> Value {
+        let is_silent = request.flag("silent", false);
+        let is_stored = !is_silent && request.flag("store_history", true);
+        if is_stored {
+            self.count += 1;
+            lock(&self.board.history).add(self.count, request.code());
+        }
+        let (count, outbox, board) = (self.count, self.outbox.clone(), self.board.clone());
         let publish = |(kind, content): (&str, Value)| {
-            if !cell.silent {
-                let _ = outbox.blocking_send(Outgoing::IoPub(broadcast(kind, content, request)));
+            if !is_silent {
+                let _ = outbox.blocking_send(Outgoing::IoPub(request.broadcast(kind, content)));
             }
         };
-        publish(("execute_input", json!({ "code": cell.code, "execution_count": count })));
-        let outcome = catch_unwind(AssertUnwindSafe(|| {
-            self.session.execute(&cell.code, count, &mut |shown| publish(output(shown, count)))
-        }));
-        let bug = |_| Err(CellError::new("KernelError", "the kernel has a bug; its log has the details"));
-        let Err(CellError { kind, text }) = outcome.unwrap_or_else(bug) else {
-            return json!({ "status": "ok", "execution_count": count, "payload": [], "user_expressions": {} });
+        publish(("execute_input", json!({ "code": request.code(), "execution_count": count })));
+        let outcome = self.run(request.code(), &mut |shown| {
+            if let (Shown::Value(forms), true) = (&shown, is_stored) {
+                lock(&board.history).set_last_output(&forms["text/plain"]);
+            }
+            publish(output(shown, count))
+        });
+        let mut reply = match outcome {
+            Ok(()) => json!({ "status": "ok", "payload": [], "user_expressions": self.evaluate_expressions(request) }),
+            Err(mut error) => {
+                publish(("error", error.clone()));
+                error["status"] = "error".into();
+                error
+            }
         };
-        let (headline, lines) = (text.lines().next().unwrap_or_default(), text.lines().collect::<Vec<_>>());
-        publish(("error", json!({ "ename": kind, "evalue": headline, "traceback": lines })));
-        json!({ "status": "error", "execution_count": count, "ename": kind, "evalue": headline, "traceback": lines })
+        reply["execution_count"] = count.into();
+        reply
     }
 
-    fn aborted(&self) -> Value {
-        json!({ "status": "aborted", "execution_count": self.count })
+    fn evaluate_expressions(&mut self, request: &Request) -> Value {
+        let expressions = request.content["user_expressions"].as_object().into_iter().flatten();
+        let results = expressions.map(|(name, code)| {
+            let mut value = plain("()");
+            let outcome = self.run(code.as_str().unwrap_or_default(), &mut |shown| {
+                if let Shown::Value(forms) = shown {
+                    value = forms;
+                }
+            });
+            let status = if outcome.is_ok() { "ok" } else { "error" };
+            let mut result = outcome.err().unwrap_or_else(|| json!({ "data": bundle(value), "metadata": {} }));
+            result["status"] = status.into();
+            (name.clone(), result)
+        });
+        Value::Object(results.collect())
     }
 
-    fn conclude(&self, reply: Value, request: &JupyterMessage) {
-        self.send(Outgoing::Shell(message("execute_reply", reply, request)));
-        self.send(Outgoing::IoPub(status("idle", request)));
+    /// An error is given as the protocol has it.
+    fn run(&mut self, code: &str, show: Sink<'_>) -> Result<(), Value> {
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.session.execute(code, self.count, show)));
+        let bug = |_| Err(CellError::new("KernelError", "the kernel has a bug; its log has the details"));
+        outcome.unwrap_or_else(bug).map_err(|CellError { kind, text }| {
+            let (headline, lines) = (text.lines().next().unwrap_or_default(), text.lines().collect::<Vec<_>>());
+            json!({ "ename": kind, "evalue": headline, "traceback": lines })
+        })
+    }
+
+    fn conclude(&self, reply: Value, request: &Request) {
+        self.send(Outgoing::Shell(request.reply(reply)));
+        self.send(Outgoing::IoPub(request.status("idle")));
     }
 
     fn send(&self, outgoing: Outgoing) {
@@ -100,19 +150,21 @@ fn output(shown: Shown, count: u64) -> (&'static str, Value) {
         Shown::Value(forms) => {
             ("execute_result", json!({ "data": bundle(forms), "metadata": {}, "execution_count": count }))
         }
-        Shown::Progress { id, first, line, complete } => (
-            if first { "display_data" } else { "update_display_data" },
-            json!({
-                "data": plain(line), "metadata": { "rankbook": { "complete": complete } },
-                "transient": { "display_id": id },
-            }),
-        ),
+        Shown::Progress { id, first, line, complete } => {
+            in_place(id, first, plain(line), json!({ "complete": complete }))
+        }
+        Shown::Plot { id, first, forms } => in_place(id, first, forms, json!({ "plot": true })),
         Shown::RunStarted { id, name } => {
             let line =
                 format!("Recording the run {}. To see it: rankbook watch {id}", rankbook_runs::text::inert(&name));
             ("display_data", json!({ "data": plain(line), "metadata": { "rankbook": { "run": id } } }))
         }
     }
+}
+
+fn in_place(id: String, first: bool, forms: Forms, remarks: Value) -> (&'static str, Value) {
+    let content = json!({ "data": forms, "metadata": { "rankbook": remarks }, "transient": { "display_id": id } });
+    (if first { "display_data" } else { "update_display_data" }, content)
 }
 
 /// The protocol wants JSON types as JSON, not as text.

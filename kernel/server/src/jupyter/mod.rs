@@ -2,21 +2,28 @@
 //! answers while a cell trains. A message with a wrong signature or form is dropped.
 
 mod execution;
+mod history;
 mod replies;
+mod request;
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use jupyter_protocol::{ConnectionInfo, JupyterMessage, JupyterMessageContent as Content, UnknownMessage};
+use jupyter_protocol::{ConnectionInfo, JupyterMessage};
 use jupyter_zmq_client as zmq;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
+use zeromq::{SocketRecv, SocketSend};
 
+use crate::assist::Names;
 use crate::session::Session;
 use crate::signals::Signals;
+use history::History;
+use request::Request;
 
 /// Time for the last replies to leave their sockets.
 const LINGER: Duration = Duration::from_millis(50);
@@ -26,17 +33,17 @@ enum Outgoing {
     IoPub(JupyterMessage),
 }
 
-/// Typed replies would add keys that the protocol does not have, so contents are written as JSON.
-fn message(kind: &str, content: Value, parent: &JupyterMessage) -> JupyterMessage {
-    JupyterMessage::new(UnknownMessage { msg_type: kind.to_owned(), content }, Some(parent))
+/// What the cells' thread leaves for the sockets' thread to answer from.
+#[derive(Default)]
+struct Board {
+    /// The cells that are running or queued.
+    unanswered_cells: AtomicUsize,
+    names: Mutex<Arc<Names>>,
+    history: Mutex<History>,
 }
 
-fn broadcast(kind: &str, content: Value, parent: &JupyterMessage) -> JupyterMessage {
-    message(kind, content, parent).with_zmq_identities(vec![kind.to_owned().into()])
-}
-
-fn status(state: &str, parent: &JupyterMessage) -> JupyterMessage {
-    broadcast("status", json!({ "execution_state": state }), parent)
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(crate) fn serve(connection_file: &Path, session: Session, signals: Arc<Signals>) -> Result<()> {
@@ -56,30 +63,33 @@ async fn run(info: ConnectionInfo, session: Session, signals: Arc<Signals>) -> R
     let mut heartbeat = zmq::create_kernel_heartbeat_connection(&info).await.context(taken)?;
     tokio::spawn(async move {
         loop {
-            if heartbeat.single_heartbeat().await.is_err() {
+            let echoed = match heartbeat.socket.recv().await {
+                Ok(ping) => heartbeat.socket.send(ping).await,
+                Err(error) => Err(error),
+            };
+            if echoed.is_err() {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
         }
     });
 
-    let (outbox, mut outgoing) = mpsc::channel(64);
-    let mut cells = Some(execution::start(session, signals.clone(), outbox));
+    let ((outbox, mut outgoing), board) = (mpsc::channel(64), Arc::new(Board::default()));
+    let mut cells = Some(execution::start(session, signals.clone(), board.clone(), outbox));
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let (parent, mut second) = (watched_parent(), tokio::time::interval(Duration::from_secs(1)));
     // A failed send means that its client has gone, which is no reason to stop.
     loop {
         tokio::select! {
-            request = control.read() => if let Ok(request) = request {
-                answer(&request, &mut control, &mut iopub, &signals).await;
+            request = Request::read(&mut control) => if let Some(request) = request {
+                answer(&request, &mut control, &mut iopub, &signals, &board).await;
             },
-            request = shell.read() => match request {
-                Ok(request) if matches!(request.content, Content::ExecuteRequest(_)) => {
-                    if let Some(cells) = &cells {
-                        let _ = cells.send(request);
-                    }
+            request = Request::read(&mut shell) => if let Some(request) = request {
+                let is_cell = request.kind() == "execute_request";
+                let is_idle = board.unanswered_cells.fetch_add(is_cell.into(), SeqCst) == 0;
+                match &cells {
+                    Some(cells) if is_cell || is_idle && replies::wants_analyzer(&request) => drop(cells.send(request)),
+                    _ => answer(&request, &mut shell, &mut iopub, &signals, &board).await,
                 }
-                Ok(request) => answer(&request, &mut shell, &mut iopub, &signals).await,
-                Err(_) => {}
             },
             next = outgoing.recv() => match next {
                 Some(Outgoing::Shell(reply)) => drop(shell.send(reply).await),
@@ -101,21 +111,27 @@ async fn run(info: ConnectionInfo, session: Session, signals: Arc<Signals>) -> R
 }
 
 async fn answer(
-    request: &JupyterMessage,
+    request: &Request,
     socket: &mut zmq::KernelShellConnection,
     iopub: &mut zmq::KernelIoPubXPubConnection,
     signals: &Signals,
+    board: &Board,
 ) {
-    match request.content {
-        Content::InterruptRequest(_) => signals.interrupt(),
-        Content::ShutdownRequest(_) => signals.shut_down(),
+    let _ = iopub.send(request.status("busy")).await;
+    match request.kind() {
+        "interrupt_request" => signals.interrupt(),
+        "shutdown_request" => signals.shut_down(),
+        // There are no comm targets, and the protocol wants the other side told.
+        "comm_open" => {
+            let close = json!({ "comm_id": request.content["comm_id"], "data": {} });
+            let _ = iopub.send(request.broadcast("comm_close", close)).await;
+        }
         _ => {}
     }
-    let _ = iopub.send(status("busy", request)).await;
-    if let Some(kind) = request.header.msg_type.strip_suffix("_request") {
-        let _ = socket.send(message(&format!("{kind}_reply"), replies::content_for(request), request)).await;
+    if request.kind().ends_with("_request") {
+        let _ = socket.send(request.reply(replies::content_for(request, board, &mut |_| None))).await;
     }
-    let _ = iopub.send(status("idle", request)).await;
+    let _ = iopub.send(request.status("idle")).await;
 }
 
 /// A client that sets `JPY_PARENT_PID` wants the kernel to go when it does.

@@ -1,11 +1,23 @@
 //! The replies that need no cell to run.
 
-use jupyter_protocol::{JupyterMessage, JupyterMessageContent as Content};
 use serde_json::{Value, json};
 
-pub(super) fn content_for(request: &JupyterMessage) -> Value {
-    match &request.content {
-        Content::KernelInfoRequest(_) => json!({
+use super::{Board, Request, lock};
+use crate::assist::{self, Analyzer};
+use crate::source::{Completeness, completeness};
+
+pub(super) fn wants_analyzer(request: &Request) -> bool {
+    matches!(request.kind(), "complete_request" | "inspect_request")
+}
+
+pub(super) fn content_for(request: &Request, board: &Board, analyzer: Analyzer<'_>) -> Value {
+    let code = request.code();
+    // The protocol counts characters.
+    let characters = request.content["cursor_pos"].as_u64().map_or(usize::MAX, |count| count as usize);
+    let cursor = code.char_indices().nth(characters).map_or(code.len(), |(offset, _)| offset);
+    let names = lock(&board.names).clone();
+    match request.kind() {
+        "kernel_info_request" => json!({
             "status": "ok",
             "protocol_version": "5.3",
             "implementation": "rankbook",
@@ -22,23 +34,34 @@ pub(super) fn content_for(request: &JupyterMessage) -> Value {
             "help_links": [],
             "debugger": false,
         }),
-        Content::InterruptRequest(_) => json!({ "status": "ok" }),
-        Content::ShutdownRequest(request) => json!({ "status": "ok", "restart": request.restart }),
-        Content::CommInfoRequest(_) => json!({ "status": "ok", "comms": {} }),
-        // The protocol's ways of saying that a kernel has nothing to offer.
-        Content::CompleteRequest(request) => {
+        "interrupt_request" => json!({ "status": "ok" }),
+        "shutdown_request" => json!({ "status": "ok", "restart": request.flag("restart", false) }),
+        "comm_info_request" => json!({ "status": "ok", "comms": {} }),
+        "complete_request" => {
+            let (start, found) = assist::complete(code, cursor, &names, analyzer);
+            let [start, end] = [start, cursor].map(|offset| code[..code.floor_char_boundary(offset)].chars().count());
+            let types =
+                found.iter().map(|one| json!({ "start": start, "end": end, "text": one.text, "type": one.kind }));
             json!({
-                "status": "ok", "matches": [], "cursor_start": request.cursor_pos,
-                "cursor_end": request.cursor_pos, "metadata": {},
+                "status": "ok", "matches": found.iter().map(|one| &*one.text).collect::<Value>(),
+                "cursor_start": start, "cursor_end": end,
+                "metadata": { "_jupyter_types_experimental": types.collect::<Value>() },
             })
         }
-        Content::InspectRequest(_) => json!({ "status": "ok", "found": false, "data": {}, "metadata": {} }),
-        Content::HistoryRequest(_) => json!({ "status": "ok", "history": [] }),
-        Content::IsCompleteRequest(_) => json!({ "status": "unknown" }),
+        "inspect_request" => {
+            let forms = assist::inspect(code, cursor, &names, analyzer);
+            json!({ "status": "ok", "found": forms.is_some(), "data": forms.unwrap_or_default(), "metadata": {} })
+        }
+        "history_request" => json!({ "status": "ok", "history": lock(&board.history).select(&request.content) }),
+        "is_complete_request" => match completeness(code) {
+            Completeness::Complete => json!({ "status": "complete" }),
+            Completeness::Incomplete(depth) => json!({ "status": "incomplete", "indent": "    ".repeat(depth) }),
+            Completeness::Invalid => json!({ "status": "invalid" }),
+        },
         _ => json!({
             "status": "error",
             "ename": "Unsupported",
-            "evalue": format!("rankbook does not support {}", request.header.msg_type),
+            "evalue": format!("rankbook does not support {}", request.kind()),
             "traceback": [],
         }),
     }

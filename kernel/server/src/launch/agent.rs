@@ -71,10 +71,12 @@ fn serve(kernel_host: &str, addresses: &[SocketAddr]) -> Result<()> {
                 process =
                     Some(Process::start(&runtime, placement, move |heard| drop(outbox.send(FromAgent::Heard(heard))))?);
             }
-            (ToAgent::Tell(ToRank::Do(Task::Cell { library, function })), Some(process)) => {
-                process.tell(&ToRank::Do(Task::Cell { library: here(&library), function }));
+            (ToAgent::Tell(mut message), Some(process)) => {
+                if let ToRank::Do(Task::Cell { library, .. }) = &mut message {
+                    *library = here(library);
+                }
+                process.tell(&message);
             }
-            (ToAgent::Tell(message), Some(process)) => process.tell(&message),
             (ToAgent::Kill, Some(process)) => process.kill(),
             _ => {}
         }

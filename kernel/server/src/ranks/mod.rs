@@ -1,10 +1,13 @@
 //! The supervisor: starts the rank processes, gives them tasks, and knows what has become of each.
 
 mod merge;
+mod outcome;
 mod output;
 mod process;
+mod progress;
 mod rank;
 mod recorder;
+mod rescue;
 mod site;
 mod task;
 mod waits;
@@ -13,15 +16,17 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use rankbook_events::RankSet;
 use rankbook_runs::Store;
 use rankbook_wire::{Departure, FromRank, Status, Task, ToRank};
 
+pub(crate) use outcome::{Memory, Outcome};
 pub(crate) use process::{Heard, Loss, Placement, Process, ending_if_exited};
 use rank::{Handle, Rank};
 use recorder::Recorder;
+pub(crate) use rescue::Rescue;
 pub(crate) use site::{Backend, Layout, Site};
-pub(crate) use task::Outcome;
-use task::Phase;
+use task::Terms;
 
 use crate::compiler::Runtime;
 use crate::launch::Launcher;
@@ -40,6 +45,8 @@ pub(crate) struct Ranks {
     pub(crate) layout: Layout,
     pub(crate) backend: Backend,
     pub(crate) has_trainer: bool,
+    /// Whether any trainer of theirs has taken a step.
+    pub(crate) has_trained: bool,
 }
 
 impl Ranks {
@@ -54,7 +61,16 @@ impl Ranks {
         // Bounded, so that a flood of output slows the ranks down and does not fill the kernel's memory.
         let ((outbox, inbox), size) = (sync_channel(256), layout.size);
         let recorder = Recorder::start(store.clone(), size);
-        let mut ranks = Self { ranks: Vec::new(), inbox, launcher, recorder, layout, backend, has_trainer: false };
+        let mut ranks = Self {
+            ranks: Vec::new(),
+            inbox,
+            launcher,
+            recorder,
+            layout,
+            backend,
+            has_trainer: false,
+            has_trained: false,
+        };
 
         if ranks.launcher.is_some() {
             let hosts: Vec<_> = remotes.iter().map(|remote| remote.host().to_owned()).collect();
@@ -74,7 +90,8 @@ impl Ranks {
                 ranks.ranks.push(Rank::start(rank, outbox.clone(), ranks.recorder.inlet(), start)?);
             }
         }
-        if let Some((rank, loss)) = task::supervise(&mut ranks, Phase::Joining, signals, show).lost.into_iter().next() {
+        let terms = Terms { is_joining: true, ..Terms::default() };
+        if let Some((rank, loss)) = task::supervise(&mut ranks, terms, signals, show).lost.into_iter().next() {
             bail!("rank {rank} {} as it started\n{}{}", loss.how, loss.last_output.trim_end(), ranks.launcher_output());
         }
         Ok(ranks)
@@ -96,11 +113,22 @@ impl Ranks {
 
     /// Runs a task on every living rank.
     pub(crate) fn run(&mut self, task: Task, signals: &Signals, show: Sink<'_>) -> Outcome {
-        self.tell_all(&ToRank::Do(task));
-        let mut outcome = task::supervise(self, Phase::Working, signals, show);
+        self.run_each(|_| task.clone(), None, signals, show)
+    }
+
+    /// Runs each living rank's own form of a task, and shows the output of `speakers` alone, if they are given.
+    pub(crate) fn run_each(
+        &mut self,
+        task: impl Fn(usize) -> Task,
+        speakers: Option<&RankSet>,
+        signals: &Signals,
+        show: Sink<'_>,
+    ) -> Outcome {
+        self.ranks.iter().enumerate().for_each(|(number, rank)| rank.tell(&ToRank::Do(task(number))));
+        let mut outcome = task::supervise(self, Terms { speakers, ..Terms::default() }, signals, show);
         if outcome.needs_regroup {
             self.tell_all(&ToRank::Do(Task::Regroup));
-            outcome.lost.extend(task::supervise(self, Phase::Working, signals, show).lost);
+            outcome.lost.extend(task::supervise(self, Terms::default(), signals, show).lost);
         }
         outcome
     }

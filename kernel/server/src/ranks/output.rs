@@ -7,14 +7,20 @@ use rankbook_events::RankSet;
 
 use super::merge::Merge;
 use crate::compiler::{CHANGED_TYPE, PANICKED};
-use crate::shown::{Forms, Shown, Sink, Stream, plain};
+use crate::shown::{Forms, Shown, Sink, Stream, aside, plain};
 
 /// How long a line waits for the other ranks to print it too.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// Of each rank, in one task. A client that is flooded loses the message that says the cell has ended.
-const LIMIT_BYTES: usize = 1 << 20;
-const RICH_LIMIT_BYTES: usize = 16 << 20;
+/// What one rank and all ranks together may print in a task. A client that is flooded loses the message that says the
+/// cell has ended.
+const TEXT_BYTES: (usize, usize) = (1 << 20, 8 << 20);
+const RICH_BYTES: (usize, usize) = (16 << 20, 64 << 20);
+/// The least that a line and a display count for, since each costs memory and a label.
+const LEAST_BYTES: (usize, usize) = (32, 16 << 10);
+/// A line that is longer is taken in pieces.
+const LINE_BYTES: usize = 64 << 10;
 
+const MARK: &[u8] = b"EVCXR_";
 const USER_ERROR: &str = "EVCXR_ERROR_OCCURRED";
 const BEGIN_RICH: &str = "EVCXR_BEGIN_CONTENT ";
 const END_RICH: &str = "EVCXR_END_CONTENT";
@@ -23,32 +29,43 @@ pub(super) struct Output {
     /// By stream.
     merges: [Merge; 2],
     printers: BTreeMap<usize, Printer>,
+    speakers: RankSet,
     changed_types: Vec<String>,
+    is_flood_named: bool,
 }
 
 #[derive(Default)]
 struct Printer {
     /// By stream: a line that has not ended, and since when.
     unfinished: [(Vec<u8>, Option<Instant>); 2],
-    printed_bytes: usize,
+    text_room: usize,
+    rich_room: usize,
+    is_cut: bool,
     /// MIME types and contents, which evcxr's convention puts between two marks on standard output.
     rich: Vec<(String, String)>,
     in_rich: bool,
 }
 
 impl Output {
-    pub(super) fn new(ranks: &[usize]) -> Self {
-        let printers = ranks.iter().map(|&rank| (rank, Printer::default())).collect();
-        Self { merges: [Merge::new(ranks), Merge::new(ranks)], printers, changed_types: Vec::new() }
+    /// Of the ranks that are no `speakers`, only evcxr's marks are read.
+    pub(super) fn new(ranks: &RankSet, speakers: RankSet) -> Self {
+        let share = |(own, all): (usize, usize)| own.min(all / speakers.len().max(1));
+        let printer = || Printer { text_room: share(TEXT_BYTES), rich_room: share(RICH_BYTES), ..Printer::default() };
+        let (printers, heard) = (ranks.iter().map(|rank| (rank, printer())).collect(), Vec::from_iter(speakers.iter()));
+        let merges = [Merge::new(&heard), Merge::new(&heard)];
+        Self { merges, printers, speakers, changed_types: Vec::new(), is_flood_named: false }
     }
 
     pub(super) fn push(&mut self, rank: usize, stream: Stream, bytes: &[u8]) {
+        if self.printers.get_mut(&rank).is_some_and(|printer| printer.skips(stream, bytes)) {
+            return;
+        }
         for piece in bytes.split_inclusive(|byte| matches!(byte, b'\n' | b'\r')) {
             let Some(printer) = self.printers.get_mut(&rank) else { return };
             let (line, since) = &mut printer.unfinished[stream as usize];
             line.extend(piece);
             since.get_or_insert_with(Instant::now);
-            if matches!(line.last(), Some(b'\n' | b'\r')) || line.len() > LIMIT_BYTES {
+            if matches!(line.last(), Some(b'\n' | b'\r')) || line.len() > LINE_BYTES {
                 self.release(rank, stream, Instant::now());
             }
         }
@@ -61,19 +78,7 @@ impl Output {
     /// Shows the rest, and gives the variables that evcxr's code said have changed type.
     pub(super) fn finish(mut self, show: Sink<'_>) -> Vec<String> {
         self.show_older_than(Instant::now(), show);
-        let flooded: RankSet = self
-            .printers
-            .iter()
-            .filter(|(_, printer)| printer.printed_bytes > LIMIT_BYTES)
-            .map(|(&rank, _)| rank)
-            .collect();
-        if !flooded.is_empty() {
-            show(Shown::Text(
-                Stream::Stderr,
-                format!("The output of {flooded} was cut at 1 MiB. Write long output to a file.\n"),
-            ));
-        }
-        let groups = RankSet::group(self.printers.iter().map(|(&rank, printer)| (rank, &printer.rich)));
+        let groups = RankSet::group(self.speakers.iter().map(|rank| (rank, &self.printers[&rank].rich)));
         for (ranks, rich) in groups.iter().filter(|(_, rich)| !rich.is_empty()) {
             if groups.len() > 1 {
                 show(Shown::Display(plain(format!("[{ranks}]"))));
@@ -108,6 +113,10 @@ impl Output {
                 show(Shown::Text(stream, text));
             }
         }
+        if !self.is_flood_named && self.speakers.iter().any(|rank| self.printers[&rank].is_cut) {
+            self.is_flood_named = true;
+            show(aside("The cell's output is too long, so the rest is left out. Write long output to a file.\n"));
+        }
     }
 
     fn release(&mut self, rank: usize, stream: Stream, printed_at: Instant) {
@@ -116,14 +125,30 @@ impl Output {
         let whole = String::from_utf8_lossy(&bytes);
         let line =
             if stream == Stream::Stdout { printer.without_marks(&whole, &mut self.changed_types) } else { &whole };
-        if !line.is_empty() && printer.printed_bytes < LIMIT_BYTES {
-            self.merges[stream as usize].push(rank, line.to_owned(), printed_at);
+        if line.is_empty() {
+            return;
         }
-        printer.printed_bytes += line.len();
+        let fits = line.floor_char_boundary(printer.text_room);
+        printer.is_cut |= fits < line.len();
+        printer.text_room = printer.text_room.saturating_sub(line.len().max(LEAST_BYTES.0));
+        if fits > 0 {
+            self.merges[stream as usize].push(rank, line[..fits].to_owned(), printed_at);
+        }
     }
 }
 
 impl Printer {
+    /// Once its output is cut, only evcxr's marks matter, and a flood need not be taken apart into lines.
+    fn skips(&mut self, stream: Stream, bytes: &[u8]) -> bool {
+        let (begun, _) = &mut self.unfinished[stream as usize];
+        let has_mark = || [&begun[..], bytes].concat().windows(MARK.len()).any(|window| window == MARK);
+        let skips = self.is_cut && self.text_room == 0 && !self.in_rich && bytes.len() >= MARK.len() && !has_mark();
+        if skips {
+            *begun = bytes[bytes.len() - MARK.len()..].to_vec();
+        }
+        skips
+    }
+
     /// evcxr's generated code speaks through standard output. Its marks may follow text that has no newline.
     fn without_marks<'a>(&mut self, line: &'a str, changed_types: &mut Vec<String>) -> &'a str {
         let bare = line.trim_end_matches('\n');
@@ -133,19 +158,67 @@ impl Printer {
             changed_types.push(name.to_owned());
             before
         } else if let Some((before, mime)) = bare.split_once(BEGIN_RICH) {
-            self.rich.push((mime.trim().to_owned(), String::new()));
             self.in_rich = true;
+            if self.afford_rich(mime.len().max(LEAST_BYTES.1)) {
+                self.rich.push((mime.trim().to_owned(), String::new()));
+            }
             before
         } else if self.in_rich {
             self.in_rich = bare != END_RICH;
-            if self.rich.iter().map(|(mime, content)| mime.len() + content.len()).sum::<usize>() > RICH_LIMIT_BYTES {
-                self.printed_bytes = self.printed_bytes.max(LIMIT_BYTES + 1);
-            } else if let Some((_, content)) = self.rich.last_mut().filter(|_| bare != END_RICH) {
-                content.push_str(line);
+            if self.in_rich && self.rich_room > 0 {
+                match (self.afford_rich(line.len()), self.rich.last_mut()) {
+                    (true, Some((_, content))) => content.push_str(line),
+                    // Half of a picture is none.
+                    _ => drop(self.rich.pop()),
+                }
             }
             ""
         } else {
             line
+        }
+    }
+
+    fn afford_rich(&mut self, bytes: usize) -> bool {
+        self.rich_room = self.rich_room.saturating_sub(bytes);
+        self.is_cut |= self.rich_room == 0;
+        self.rich_room > 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shown(ranks: usize, printed: impl Fn(usize) -> String) -> Vec<Shown> {
+        let (all, mut shown) = ((0..ranks).collect::<RankSet>(), Vec::new());
+        let mut output = Output::new(&all, all.clone());
+        all.iter().for_each(|rank| output.push(rank, Stream::Stdout, printed(rank).as_bytes()));
+        output.finish(&mut |piece| shown.push(piece));
+        shown
+    }
+
+    #[test]
+    fn the_output_of_a_thousand_ranks_folds_into_ranges() {
+        let printed = |rank| format!("all\n{}\nall\n{}\n", rank == 617, rank % 2);
+        let expected = "all\n[ranks 0-616, 618-999] false\n[rank 617] true\n\
+                        all\n[ranks 0, 2, ... 998] 0\n[ranks 1, 3, ... 999] 1\n";
+        assert_eq!(shown(1000, printed), [Shown::Text(Stream::Stdout, expected.to_owned())]);
+    }
+
+    #[test]
+    fn every_kind_of_flood_is_cut() {
+        let display = |lines: usize| format!("{BEGIN_RICH}text/html\n{}{END_RICH}\n", "0123456789\n".repeat(lines));
+        let floods: [(usize, &dyn Fn(usize) -> String); 5] = [
+            (64, &|rank| format!("{rank}\n").repeat(20_000)),
+            (1, &|_| "é".repeat(2 << 20)),
+            (1, &|_| "\r".repeat(100_000)),
+            (1, &|_| display(0).repeat(5_000)),
+            (1, &|_| display(2 << 20)),
+        ];
+        for (ranks, flood) in floods {
+            let shown = shown(ranks, flood);
+            let said = format!("{shown:?}");
+            assert!(said.contains("too long") && said.len() < 8 << 20 && shown.len() < 1100, "{}", said.len());
         }
     }
 }

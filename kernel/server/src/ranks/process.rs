@@ -18,6 +18,7 @@ use crate::compiler::Runtime;
 use crate::shown::Stream;
 
 const LAST_OUTPUT_BYTES: usize = 1000;
+const LAST_LINES: usize = 5;
 /// More than a pipe holds, yet bounded, so that a flood cannot keep the link from being read.
 const DRAIN_BYTES: u64 = 128 << 10;
 
@@ -33,6 +34,20 @@ pub(crate) struct Loss {
     /// As in "was killed by SIGKILL".
     pub(crate) how: String,
     pub(crate) last_output: String,
+}
+
+impl Loss {
+    /// Lines that say how it ended and what it last printed.
+    pub(crate) fn describe(&self, rank: usize) -> String {
+        let lines = self.last_output.lines().filter(|line| !line.trim().is_empty() && !line.contains("EVCXR_"));
+        match &lines.collect::<Vec<_>>()[..] {
+            [] => format!("rank {rank} {}\n", self.how),
+            all => {
+                let last = all[all.len().saturating_sub(LAST_LINES)..].join("\n    ");
+                format!("rank {rank} {}\nits last output:\n    {last}\n", self.how)
+            }
+        }
+    }
 }
 
 /// What a rank is told as it starts.

@@ -4,19 +4,22 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use rankbook_events::RankSet;
+use rankbook_events::{RankSet, RunId};
 use rankbook_runs::{State, Store, Writer};
 use rankbook_wire::Record;
 
-use crate::shown::{Shown, Stream};
+use crate::rich::{Curves, plot};
+use crate::shown::{Forms, Shown, aside};
 
 enum Message {
     Record(usize, Record),
     Exit(usize, String),
     ExpectExits,
+    DropOldCurves,
     /// Answered by being dropped.
     Settle(Sender<()>),
     Stop,
@@ -25,7 +28,18 @@ enum Message {
 pub(super) struct Recorder {
     inlet: Inlet,
     notices: Receiver<Shown>,
+    curves: CurvesByRun,
     thread: Option<JoinHandle<()>>,
+}
+
+/// Those of the open runs, and of any that ended in the running task.
+#[derive(Clone, Default)]
+struct CurvesByRun(Arc<Mutex<BTreeMap<RunId, Curves>>>);
+
+impl CurvesByRun {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<RunId, Curves>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 /// Bounded: if the disk falls behind, the ranks' own queues fill, and they count what they drop.
@@ -52,8 +66,10 @@ impl Recorder {
             exited: BTreeSet::new(),
             exits_expected: false,
             notices: outbox,
+            curves: CurvesByRun::default(),
         };
-        Self { inlet: Inlet(inlet), notices, thread: Some(std::thread::spawn(|| book.keep(messages))) }
+        let curves = book.curves.clone();
+        Self { inlet: Inlet(inlet), notices, curves, thread: Some(std::thread::spawn(|| book.keep(messages))) }
     }
 
     pub(super) fn inlet(&self) -> Inlet {
@@ -70,6 +86,15 @@ impl Recorder {
 
     pub(super) fn notices(&self) -> impl Iterator<Item = Shown> {
         self.notices.try_iter()
+    }
+
+    pub(super) fn plot(&self, run: RunId) -> Option<Forms> {
+        plot(self.curves.lock().get(&run)?)
+    }
+
+    /// Forgets the curves of the runs that have ended.
+    pub(super) fn drop_old_curves(&self) {
+        let _ = self.inlet.0.try_send(Message::DropOldCurves);
     }
 
     /// From now on a rank that exits is not lost.
@@ -94,10 +119,11 @@ impl Drop for Recorder {
 struct Book {
     store: Store,
     ranks: usize,
-    runs: BTreeMap<u64, OpenRun>,
+    runs: BTreeMap<RunId, OpenRun>,
     exited: BTreeSet<usize>,
     exits_expected: bool,
     notices: Sender<Shown>,
+    curves: CurvesByRun,
 }
 
 #[derive(Default)]
@@ -124,6 +150,7 @@ impl Book {
                     }
                 }
                 Message::ExpectExits => self.exits_expected = true,
+                Message::DropOldCurves => self.curves.lock().retain(|run, _| self.runs.contains_key(run)),
                 Message::Settle(done) => drop(done),
                 Message::Stop => break,
             }
@@ -140,9 +167,10 @@ impl Book {
         match (record, self.runs.get_mut(&run)) {
             (Record::Begin { setup, .. }, None) => {
                 let name = setup.name.clone();
-                let writer = Writer::create(&self.store, setup);
+                self.curves.lock().insert(run, Curves::new(&setup));
+                let writer = Writer::create(&self.store, run, setup);
                 let _ = self.notices.send(match &writer {
-                    Ok(writer) => Shown::RunStarted { id: writer.id().to_owned(), name },
+                    Ok(_) => Shown::RunStarted { id: run.to_string(), name },
                     Err(error) => warning(format!(
                         "this run is not recorded: {error}\nhelp: name another store with --store or RANKBOOK_STORE"
                     )),
@@ -150,6 +178,9 @@ impl Book {
                 self.runs.insert(run, OpenRun { writer: writer.ok(), ..OpenRun::default() });
             }
             (Record::Events { events, .. }, Some(open)) => {
+                if let Some(curves) = self.curves.lock().get_mut(&run) {
+                    events.iter().for_each(|event| curves.add(rank, event));
+                }
                 if let Some(Err(error)) = open.writer.as_mut().map(|writer| writer.append(rank as u32, events))
                     && !std::mem::replace(&mut open.warned, true)
                 {
@@ -166,7 +197,7 @@ impl Book {
     }
 
     fn seal_where(&mut self, is_over: impl Fn(&Self, &OpenRun) -> bool) {
-        let over: Vec<u64> =
+        let over: Vec<RunId> =
             self.runs.iter().filter(|(_, run)| is_over(self, run)).map(|(&number, _)| number).collect();
         for run in over.into_iter().filter_map(|number| self.runs.remove(&number)) {
             let failing: RankSet = run.failing_on.into_iter().collect();
@@ -183,5 +214,5 @@ impl Book {
 }
 
 fn warning(text: String) -> Shown {
-    Shown::Text(Stream::Stderr, format!("warning: {text}\n"))
+    aside(format!("warning: {text}\n"))
 }

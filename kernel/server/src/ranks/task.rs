@@ -5,42 +5,24 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use rankbook_events::Progress;
-use rankbook_runs::text;
-use rankbook_wire::{Departure, Failure, FromRank, Stepped, ToRank};
+use rankbook_events::{Progress, RankSet};
+use rankbook_wire::{Departure, FromRank, ToRank};
 
-use super::Ranks;
 use super::output::Output;
-use super::process::{Heard, Loss};
+use super::process::Heard;
+use super::progress::Displays;
 use super::waits::Waits;
-use crate::shown::{ProgressLine, Shown, Sink, Stream, bar};
+use super::{Outcome, Ranks};
+use crate::shown::{Shown, Sink, Stream, aside};
 use crate::signals::Signals;
 
 const TICK: Duration = Duration::from_millis(50);
 /// How long after an interrupt the ranks that go on are named, or at shutdown killed.
 const GRACE: Duration = Duration::from_secs(2);
+/// How long the other ranks may go on after a failure before the cell speaks of it.
+const FAILURE_PATIENCE: Duration = Duration::from_millis(500);
 /// How many of the last steps of a `:step` are kept.
 const STEPS_KEPT: usize = 20;
-
-#[derive(Default)]
-pub(crate) struct Outcome {
-    pub(crate) failures: Vec<(usize, Failure)>,
-    /// The ranks that were lost during the task, or since the last one.
-    pub(crate) lost: Vec<(usize, Loss)>,
-    pub(crate) values: Vec<(usize, String)>,
-    /// By rank.
-    pub(crate) steps: Vec<VecDeque<Stepped>>,
-    /// The variables that evcxr's own check found to have another type.
-    pub(crate) changed_types: Vec<String>,
-    pub(crate) killed_on_request: bool,
-    pub(super) needs_regroup: bool,
-}
-
-impl Outcome {
-    pub(crate) fn succeeded(&self) -> bool {
-        self.failures.is_empty() && self.lost.is_empty()
-    }
-}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
@@ -61,31 +43,41 @@ struct Supervision<'a> {
     verdict_sent: bool,
     interrupted_at: Option<Instant>,
     stuck_named: bool,
-    /// The step from which a call of `run` began, and its bar.
-    bar: Option<(u64, ProgressLine)>,
+    /// The first failure or loss, until it has been spoken of.
+    untold_failure: Option<(Instant, String)>,
+    displays: Displays,
+    keep_part: Option<&'a mut dyn FnMut(Vec<u8>)>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Phase {
+#[derive(Default)]
+pub(super) struct Terms<'a> {
     /// The ranks hold nothing yet and hear nothing, so one loss or one interrupt ends them all.
-    Joining,
-    Working,
+    pub(super) is_joining: bool,
+    /// The only rank that has the task.
+    pub(super) only: Option<usize>,
+    /// The ranks whose output is shown, if not all.
+    pub(super) speakers: Option<&'a RankSet>,
+    pub(super) keep_part: Option<&'a mut dyn FnMut(Vec<u8>)>,
 }
 
-pub(super) fn supervise(ranks: &mut Ranks, phase: Phase, signals: &Signals, show: Sink<'_>) -> Outcome {
-    let alive: Vec<usize> = (0..ranks.size()).filter(|&rank| ranks.ranks[rank].loss.is_none()).collect();
+pub(super) fn supervise(ranks: &mut Ranks, terms: Terms<'_>, signals: &Signals, show: Sink<'_>) -> Outcome {
+    let takes_part = |&rank: &usize| ranks.ranks[rank].loss.is_none() && terms.only.is_none_or(|only| only == rank);
+    let workers: RankSet = (0..ranks.size()).filter(takes_part).collect();
+    let speakers = workers.iter().filter(|&rank| terms.speakers.is_none_or(|speakers| speakers.contains(rank)));
     let mut task = Supervision {
         stages: (0..ranks.size())
-            .map(|rank| if alive.contains(&rank) { Stage::Working } else { Stage::Done })
+            .map(|rank| if workers.contains(rank) { Stage::Working } else { Stage::Done })
             .collect(),
         outcome: Outcome { steps: vec![VecDeque::new(); ranks.size()], ..Outcome::default() },
-        output: Output::new(&alive),
+        output: Output::new(&workers, speakers.collect()),
         untold_departures: Vec::new(),
         waits: Waits::default(),
         verdict_sent: false,
         interrupted_at: None,
         stuck_named: false,
-        bar: None,
+        untold_failure: None,
+        displays: Displays::default(),
+        keep_part: terms.keep_part.map(|keep| keep as _),
         ranks,
         show,
     };
@@ -95,7 +87,7 @@ pub(super) fn supervise(ranks: &mut Ranks, phase: Phase, signals: &Signals, show
             task.hear(rank, heard);
             task.send_verdict();
         }
-        if phase == Phase::Joining && (signals.wants_stop() || !task.outcome.lost.is_empty()) {
+        if terms.is_joining && (signals.wants_stop() || !task.outcome.lost.is_empty()) {
             task.ranks.ranks.iter().for_each(|rank| rank.kill());
         }
         if Instant::now() >= next_tick {
@@ -105,9 +97,10 @@ pub(super) fn supervise(ranks: &mut Ranks, phase: Phase, signals: &Signals, show
     }
     task.ranks.recorder.settle();
     task.ranks.recorder.notices().for_each(&mut *task.show);
+    task.displays.show(&task.ranks.recorder, true, task.show);
+    task.ranks.recorder.drop_old_curves();
     task.outcome.changed_types = task.output.finish(task.show);
     task.outcome.failures.sort_by_key(|(rank, _)| *rank);
-    task.outcome.values.sort();
     task.outcome
 }
 
@@ -116,6 +109,7 @@ impl Supervision<'_> {
         match heard {
             Heard::Output(stream, bytes) => self.output.push(rank, stream, &bytes),
             Heard::Exit(loss) => {
+                self.note_failure(loss.describe(rank));
                 self.outcome.lost.push((rank, loss.clone()));
                 self.ranks.note_loss(rank, loss);
                 self.stages[rank] = Stage::Done;
@@ -127,20 +121,46 @@ impl Supervision<'_> {
                     Stage::Done,
                     if done.failure.is_some() { Departure::Failed } else { Departure::Finished },
                 );
+                if let Some(failure) = &done.failure {
+                    self.note_failure(format!("rank {rank}: {}\n", failure.message.lines().next().unwrap_or_default()));
+                }
                 self.outcome.failures.extend(done.failure.map(|failure| (rank, failure)));
                 self.outcome.needs_regroup |= done.needs_regroup;
-                self.ranks.has_trainer |= done.has_trainer;
+                self.ranks.has_trainer |= done.steps.is_some();
+                self.ranks.has_trained |= done.steps > Some(0);
             }
-            Heard::Message(FromRank::Value(value)) => self.outcome.values.push((rank, value)),
+            Heard::Message(FromRank::Value(value)) => drop(self.outcome.values.insert(rank, value)),
+            Heard::Message(FromRank::Notice(text)) => {
+                self.catch_up();
+                let stream = if text.starts_with("warning:") { Stream::Stderr } else { Stream::Stdout };
+                (self.show)(Shown::Text(stream, text + "\n"));
+            }
+            Heard::Message(FromRank::Remember { memos, shaping }) => {
+                let memory = self.outcome.memories.entry(rank).or_default();
+                memory.memos.extend(memos);
+                memory.shapings.extend(shaping);
+            }
+            Heard::Message(FromRank::Part(part)) => self.keep_part.as_mut().map_or((), |keep| keep(part)),
+            Heard::Message(FromRank::Unrestored(lines)) => self.outcome.unrestored = lines,
             Heard::Message(FromRank::Stepped(step)) => {
                 let steps = &mut self.outcome.steps[rank];
                 steps.push_back(step);
                 steps.drain(..steps.len().saturating_sub(STEPS_KEPT));
             }
-            Heard::Message(FromRank::Progress(progress)) => self.show_progress(&progress),
+            Heard::Message(FromRank::Progress(progress)) => self.note_progress(progress),
             Heard::Message(FromRank::Waiting { round, wait }) => self.waits.hear(rank, round, wait),
             Heard::Message(FromRank::Status(_) | FromRank::Record(_)) => {}
         }
+    }
+
+    fn note_failure(&mut self, text: String) {
+        if self.outcome.succeeded() {
+            self.untold_failure = Some((Instant::now(), text));
+        }
+    }
+
+    fn working(&self) -> impl Iterator<Item = usize> + Clone {
+        (0..self.stages.len()).filter(|&rank| self.stages[rank] == Stage::Working)
     }
 
     fn leave(&mut self, rank: usize, stage: Stage, why: Departure) {
@@ -164,20 +184,27 @@ impl Supervision<'_> {
             self.tell(Stage::Working, &ToRank::Departed(departures));
         }
         self.ranks.recorder.notices().for_each(&mut *self.show);
+        self.displays.show(&self.ranks.recorder, false, self.show);
         self.output.show_ready(self.show);
+        let working: RankSet = self.working().collect();
+        if let Some((_, failure)) = self.untold_failure.take_if(|(since, _)| since.elapsed() >= FAILURE_PATIENCE)
+            && !working.is_empty()
+        {
+            (self.show)(aside(format!("{failure}The cell has failed, and will end when it does on {working}.\n")));
+        }
         if signals.wants_stop() {
             self.stop(signals);
         }
     }
 
     fn look_for_hangs(&mut self) {
-        let working = (0..self.stages.len()).filter(|&rank| self.stages[rank] == Stage::Working);
-        let Some(round) = self.waits.next_round(working) else { return };
+        let working: Vec<usize> = self.working().collect();
+        let Some(round) = self.waits.next_round(working.iter().copied()) else { return };
         self.untold_departures.extend(self.waits.deadlocked().into_iter().map(|rank| (rank, Departure::Deadlocked)));
         if let Some(notice) = self.waits.long_wait() {
-            (self.show)(Shown::Text(Stream::Stderr, notice));
+            (self.show)(aside(notice));
         }
-        for rank in (0..self.stages.len()).filter(|&rank| self.stages[rank] == Stage::Working) {
+        for rank in working {
             if self.waits.may_ask(rank) {
                 self.ranks.ranks[rank].tell(&ToRank::Probe { round });
             }
@@ -189,7 +216,7 @@ impl Supervision<'_> {
             self.tell(Stage::Working, &ToRank::Interrupt);
         }
         let overdue = self.interrupted_at.get_or_insert_with(Instant::now).elapsed() > GRACE;
-        let working = (0..self.stages.len()).filter(|&rank| self.stages[rank] == Stage::Working);
+        let working = self.working().collect::<Vec<_>>().into_iter();
         // A rank that only waits for another is released when that one is killed, and keeps its model.
         let stuck = working.clone().filter(|&rank| !self.waits.is_waiting(rank));
         if overdue && signals.is_shutting_down() {
@@ -208,13 +235,10 @@ impl Supervision<'_> {
             signals.count_as_one_interrupt();
             let cure = match stuck.clone().all(|rank| self.waits.is_on_device(rank)) {
                 true => "abort the collective on the GPU; the model is kept",
-                false => "kill what is running there",
+                false => "kill what is running there; :recover can then start it again",
             };
-            let notice = format!(
-                "Still running on {}. Interrupt again to {cure}.\n",
-                stuck.collect::<rankbook_events::RankSet>()
-            );
-            (self.show)(Shown::Text(Stream::Stderr, notice));
+            let notice = format!("Still running on {}. Interrupt again to {cure}.\n", stuck.collect::<RankSet>());
+            (self.show)(aside(notice));
         }
     }
 
@@ -227,37 +251,22 @@ impl Supervision<'_> {
             .for_each(|(rank, _)| rank.tell(message));
     }
 
-    fn show_progress(&mut self, progress: &Progress) {
-        if self.bar.as_ref().is_none_or(|(from, _)| *from != progress.from) {
-            self.bar = Some((progress.from, ProgressLine::default()));
-            self.output.show_ready(self.show);
-            self.ranks.recorder.settle();
-            self.ranks.recorder.notices().for_each(&mut *self.show);
+    fn note_progress(&mut self, progress: Progress) {
+        let is_first = !self.displays.knows(progress.run);
+        if is_first {
+            self.catch_up();
         }
-        if let Some((_, bar)) = &mut self.bar {
-            (self.show)(bar.update(describe(progress), progress.step == progress.until));
+        self.displays.hear(progress);
+        if is_first {
+            self.displays.show(&self.ranks.recorder, false, self.show);
         }
-        self.bar.take_if(|_| progress.step == progress.until);
     }
-}
 
-fn describe(progress: &Progress) -> String {
-    let rate = (progress.step - progress.from) as f64 / (progress.elapsed_us.max(1) as f64 / 1e6);
-    let mut parts = vec![
-        format!(
-            "{} step {}/{}",
-            bar(progress.step - progress.from, progress.until - progress.from),
-            text::count(progress.step),
-            text::count(progress.until)
-        ),
-        format!("{} updates", text::count(progress.updates)),
-        format!("loss {}", text::number(progress.loss)),
-    ];
-    parts.extend(progress.loss_scale.map(|scale| format!("scale {}", text::scale(scale))));
-    parts.push(format!("{rate:.precision$} steps/s", precision = if rate < 10.0 { 2 } else { 0 }));
-    if progress.step < progress.until {
-        let seconds = ((progress.until - progress.step) as f64 / rate) as u64;
-        parts.push(format!("{}:{:02}:{:02} left", seconds / 3600, seconds / 60 % 60, seconds % 60));
+    /// Shows what came earlier by slower ways, so that the next thing is in its place.
+    fn catch_up(&mut self) {
+        self.displays.show(&self.ranks.recorder, false, self.show);
+        self.output.show_ready(self.show);
+        self.ranks.recorder.settle();
+        self.ranks.recorder.notices().for_each(&mut *self.show);
     }
-    parts.join("  ")
 }

@@ -6,26 +6,29 @@ use std::sync::Arc;
 use rankbook_events::RankSet;
 use rankbook_wire::Task;
 
+use super::journal::Entry;
 use super::{Session, failure};
 use crate::compiler::{Ran, Request};
 use crate::ranks::Outcome;
-use crate::shown::{CellError, Shown, Sink, Stream, plain};
+use crate::rich::by_rank;
+use crate::shown::{CellError, Shown, Sink, aside};
 use crate::source::{Cell, render_compile_errors};
+
+const NOT_RUN: &str = "interrupted before the cell ran, so nothing has changed";
 
 impl Session {
     pub(super) fn run_code(&mut self, cell: &Arc<Cell>, number: u64, show: Sink<'_>) -> Result<(), CellError> {
         self.require_survivors(show)?;
+        cell.on.iter().try_for_each(|chosen| self.check_chosen(chosen, show))?;
         let stale = self.history.made_stale_by(cell, &self.compiler.variables);
         if !stale.is_empty() {
             // A cell that does not compile must cost nothing.
-            self.compiler
-                .ask_without_ranks(Request::Check(cell.code.clone()))
-                .map_err(|error| compile_error(error, cell, number))?;
+            self.check(cell).map_err(|error| self.compile_error(error, cell, number))?;
             let drops = Arc::new(Cell::new(stale.iter().map(|name| format!("::std::mem::drop({name});")).collect()));
             self.compile_and_run(&drops, number, show)?;
             let notice =
                 format!("This cell redefines their types, so these variables were dropped: {}\n", stale.join(", "));
-            show(Shown::Text(Stream::Stderr, notice));
+            show(aside(notice));
         }
         self.compile_and_run(cell, number, show)
     }
@@ -33,72 +36,91 @@ impl Session {
     pub(super) fn require_survivors(&mut self, show: Sink<'_>) -> Result<(), CellError> {
         let ranks = self.ranks(show)?;
         if ranks.lost().count() == ranks.size() {
-            return Err(CellError::new("RankLost", "every rank is lost\nhelp: :restart starts new ones"));
+            return Err(CellError::new(
+                "RankLost",
+                "every rank is lost\nhelp: :recover starts new ones, from a checkpoint if there is one",
+            ));
         }
         Ok(())
     }
 
+    fn check_chosen(&mut self, chosen: &RankSet, show: Sink<'_>) -> Result<(), CellError> {
+        let ranks = self.ranks(show)?;
+        let absent: RankSet = chosen.iter().filter(|&rank| rank >= ranks.size()).collect();
+        let lost: RankSet = ranks.lost().filter(|&rank| chosen.contains(rank)).collect();
+        if !absent.is_empty() {
+            let all: RankSet = (0..ranks.size()).collect();
+            Err(CellError::command(format!(":on names {absent}, but the kernel has only {all}")))
+        } else if !lost.is_empty() {
+            Err(CellError::new("RankLost", format!(":on names the lost {lost}\nhelp: :recover starts all ranks again")))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn check(&mut self, cell: &Cell) -> Result<(), evcxr::Error> {
+        self.compiler.ask(Request::Check(cell.code.clone()), Some(&self.signals), |_, _| Ran::Badly).map(drop)
+    }
+
     fn compile_and_run(&mut self, cell: &Arc<Cell>, number: u64, show: Sink<'_>) -> Result<(), CellError> {
         let known_before: BTreeSet<String> = self.compiler.variables.keys().cloned().collect();
-        let (mut outcome, mut withheld) = (None::<Outcome>, false);
-        let evaluated = self.compiler.ask(Request::Evaluate(cell.code.clone()), |compiled, generated| {
-            let Some(ranks) = self.ranks.as_mut().filter(|_| !self.signals.wants_stop()) else {
-                withheld = true;
-                return Ran::NotAtAll;
-            };
+        let mut outcome = None::<Outcome>;
+        let request = Request::Evaluate(cell.code.clone());
+        let evaluated = self.compiler.ask(request, Some(&self.signals), |compiled, generated| {
+            let Some(ranks) = self.ranks.as_mut().filter(|_| !self.signals.wants_stop()) else { return Ran::NotAtAll };
             self.history.add(number, cell, &compiled.library, generated);
-            let task = Task::Cell { library: compiled.library.clone(), function: compiled.function.clone() };
-            match outcome.insert(ranks.run(task, &self.signals, show)) {
-                outcome if !outcome.changed_types.is_empty() => Ran::WithChangedTypes(outcome.changed_types.clone()),
-                outcome if outcome.succeeded() => Ran::Well,
-                _ => Ran::Badly,
+            let (library, function) = (compiled.library.clone(), compiled.function.clone());
+            let serial = self.journal.entries.len() as u64;
+            let task = |_| Task::Cell { library: library.clone(), function: function.clone(), serial, replay: None };
+            let outcome = outcome.insert(ranks.run_each(task, cell.on.as_ref(), &self.signals, show));
+            if outcome.changed_types.is_empty() {
+                self.journal.entries.push(Entry {
+                    number,
+                    cell: cell.clone(),
+                    compiled: (library, function),
+                    memories: std::mem::take(&mut outcome.memories),
+                    succeeded: outcome.succeeded(),
+                    saw_training: ranks.has_trained,
+                });
             }
+            outcome.for_evcxr()
         });
         match evaluated {
-            _ if withheld => {
-                return Err(CellError::interrupted("interrupted before the cell ran, so nothing has changed"));
-            }
             // evcxr loses the place of an error in a `use`, except when it only checks.
             Err(evcxr::Error::CompilationErrors(errors))
                 if errors.iter().all(|error| error.spanned_messages().iter().all(|label| label.span.is_none())) =>
             {
-                let checked = self.compiler.ask_without_ranks(Request::Check(cell.code.clone())).err();
-                return Err(compile_error(checked.unwrap_or(evcxr::Error::CompilationErrors(errors)), cell, number));
+                let error = self.check(cell).err().unwrap_or(evcxr::Error::CompilationErrors(errors));
+                return Err(self.compile_error(error, cell, number));
             }
-            Err(error) => return Err(compile_error(error, cell, number)),
+            Err(error) => return Err(self.compile_error(error, cell, number)),
             Ok(_) => {}
         }
 
-        let mut error = match outcome {
-            Some(outcome) if outcome.succeeded() => {
-                show_values(outcome.values, show);
-                return Ok(());
-            }
-            Some(outcome) => failure::explain(&outcome, &self.history),
-            None => return Ok(()),
-        };
+        let Some(outcome) = outcome else { return Ok(()) };
+        if outcome.succeeded() {
+            by_rank::values(outcome.values).into_iter().for_each(|forms| show(Shown::Value(forms)));
+            return Ok(());
+        }
+        let mut error = failure::explain(&outcome, &self.history);
+        if cell.on.is_some() && error.text.contains("ended the cell without that call") {
+            error.text +=
+                "\nnote: the ranks that :on leaves out make no call; use `if rank() == ...` around a part of the cell";
+        }
         let mut lost = known_before;
         lost.extend(cell.bound.iter().cloned());
         lost.retain(|name| !self.compiler.variables.contains_key(name));
         error.text += &failure::what_survives(&lost, self.ranks.as_ref());
         Err(error)
     }
-}
 
-fn compile_error(error: evcxr::Error, cell: &Cell, number: u64) -> CellError {
-    match error {
-        evcxr::Error::CompilationErrors(errors) => {
-            CellError::new("CompileError", render_compile_errors(&errors, number, cell))
+    fn compile_error(&self, error: evcxr::Error, cell: &Cell, number: u64) -> CellError {
+        match error {
+            _ if self.signals.wants_stop() => CellError::interrupted(NOT_RUN),
+            evcxr::Error::CompilationErrors(errors) => {
+                CellError::new("CompileError", render_compile_errors(&errors, number, cell))
+            }
+            other => CellError::new("CompileError", other.to_string()),
         }
-        other => CellError::new("CompileError", other.to_string()),
     }
-}
-
-fn show_values(values: Vec<(usize, String)>, show: Sink<'_>) {
-    let text = match RankSet::group(values).as_slice() {
-        [] => return,
-        [(_, value)] => value.clone(),
-        groups => groups.iter().map(|(ranks, value)| format!("[{ranks}] {value}")).collect::<Vec<_>>().join("\n"),
-    };
-    show(Shown::Value(plain(text)));
 }

@@ -2,23 +2,28 @@
 
 use rankbook_wire::Task;
 
-use super::{Session, failure, shell, tables};
-use crate::compiler::{Evaluated, Request};
+use super::{Session, failure, shell};
+use crate::compiler::{Evaluated, Ran, Request};
+use crate::rich::by_rank;
 use crate::shown::{CellError, Shown, Sink, Stream};
-use crate::source::{Command, HELP, History};
+use crate::source::{Command, HELP};
 
 impl Session {
     pub(super) fn obey(&mut self, command: Command, show: Sink<'_>) -> Result<(), CellError> {
         let text = match command {
             Command::Ranks(layout) => self.choose_ranks(layout, show)?,
-            Command::Status => tables::status(&self.ranks(show)?.status()),
+            Command::On(_) => return Ok(()),
+            Command::Recover => return self.recover(show),
+            Command::Status => by_rank::status(&self.ranks(show)?.status()),
             Command::Step(count) => return self.step(count, show),
             Command::Restart => self.restart(show)?,
             Command::Clear => {
                 self.ready_compiler(show)?;
                 let dropped = self.stop_ranks()?;
-                (self.history, self.dependencies) = (History::default(), Vec::new());
-                as_command(self.compiler.ask_without_ranks(Request::Clear))?;
+                (self.history, self.journal, self.dependencies) = Default::default();
+                if !self.compiler.is_outdated() {
+                    as_command(self.compiler.ask_without_ranks(Request::Clear))?;
+                }
                 self.start_ranks(show)? + &dropped + "Functions, types and dependencies are forgotten.\n"
             }
             Command::Shell(command) => return shell::run(&command, &self.signals, show),
@@ -43,8 +48,8 @@ impl Session {
             ));
         };
         let outcome = ranks.run(Task::Step { count }, &self.signals, show);
-        if let Some(table) = tables::steps(&outcome.steps, count) {
-            show(Shown::Text(Stream::Stdout, table));
+        if let Some(table) = by_rank::steps(&outcome.steps, count) {
+            show(Shown::Display(table));
         }
         if outcome.succeeded() {
             return Ok(());
@@ -54,31 +59,46 @@ impl Session {
         Err(error)
     }
 
-    /// A crate may turn on a feature of one that the runtime uses. cargo then builds the runtime again, and cells no
-    /// longer fit the one that the ranks have loaded.
     fn add_dependency(&mut self, line: String, show: Sink<'_>) -> Result<String, CellError> {
         if self.dependencies.contains(&line) {
             return Ok(String::new());
         }
-        if self.ranks.as_ref().is_some_and(|ranks| ranks.has_trainer) {
+        let library = self.ready_compiler(show)?.library;
+        let wanted = [&self.dependencies[..], std::slice::from_ref(&line)].concat();
+        let has_trainer = self.ranks.as_ref().is_some_and(|ranks| ranks.has_trainer);
+        let differs = || self.compiler.changes_the_runtime(&self.dependencies, &wanted);
+        if has_trainer && differs().map_err(|error| CellError::command(format!("{error:#}")))? {
             return Err(CellError::command(
-                "a new :dep may rebuild the ranks' runtime, which would lose the model\n\
-                 help: save it with Trainer::latest()?.params().save(path)?, run :restart, and add the :dep first",
+                "that crate changes a part of the ranks' runtime, and they hold a model\n\
+                 help: give the trainer .checkpoints(..) or save its params, run :restart, and add the :dep first",
             ));
         }
-        let library = self.ready_compiler(show)?.library;
         let built_at = || library.metadata().and_then(|file| file.modified()).ok();
         let before = built_at();
-        if let Err(error) = as_command(self.compiler.ask_without_ranks(Request::Evaluate(line.clone()))) {
+        let added = as_command(self.compiler.ask(Request::Evaluate(line), Some(&self.signals), |_, _| Ran::Badly));
+        if let Err(error) = added {
             // Puts the runtime back as it was.
             let _ = self.compiler.ask_without_ranks(Request::Evaluate("();".to_owned()));
-            return Err(error);
+            return Err(if self.signals.wants_stop() {
+                CellError::interrupted("the crate was not added")
+            } else {
+                error
+            });
         }
-        self.dependencies.push(line);
-        if self.ranks.is_none() || built_at() == before {
+        self.dependencies = wanted;
+        if built_at() == before {
             return Ok(String::new());
         }
-        Ok("That crate changes a part of the ranks' runtime. ".to_owned() + &self.restart(show)?)
+        self.journal.needs_compiling = true;
+        let changed = "That crate changes a part of the ranks' runtime. ";
+        match self.ranks {
+            None => Ok(String::new()),
+            Some(_) if has_trainer => {
+                show(Shown::Text(Stream::Stdout, changed.to_owned()));
+                self.recover(show).map(|()| String::new())
+            }
+            Some(_) => Ok(changed.to_owned() + &self.restart(show)?),
+        }
     }
 }
 

@@ -10,22 +10,11 @@ use crate::ranks::{Outcome, Ranks};
 use crate::shown::CellError;
 use crate::source::{History, as_written};
 
-const LAST_LINES: usize = 5;
-
 /// The cause comes first, and then the ranks that only waited for it.
 pub(super) fn explain(outcome: &Outcome, history: &History) -> CellError {
     let mut text = String::new();
     for (rank, loss) in &outcome.lost {
-        let _ = writeln!(text, "rank {rank} {}", loss.how);
-        let lines: Vec<&str> =
-            loss.last_output.lines().filter(|line| !line.trim().is_empty() && !line.contains("EVCXR_")).collect();
-        if !lines.is_empty() {
-            let _ = writeln!(
-                text,
-                "its last output:\n    {}",
-                lines[lines.len().saturating_sub(LAST_LINES)..].join("\n    ")
-            );
-        }
+        text += &loss.describe(*rank);
         if loss.how.ends_with("SIGKILL") && !outcome.killed_on_request {
             text += "note: SIGKILL often means that the host ran out of memory\n";
         }
@@ -63,7 +52,7 @@ pub(super) fn what_survives(lost_variables: &BTreeSet<String>, ranks: Option<&Ra
     let lost_ranks: RankSet = ranks.iter().flat_map(|ranks| ranks.lost()).collect();
     let launcher = ranks.filter(|_| !lost_ranks.is_empty()).map(Ranks::launcher_output).unwrap_or_default();
     if ranks.is_some_and(|ranks| lost_ranks.len() == ranks.size()) {
-        return launcher + "\nhelp: no rank is left; :restart starts new ones";
+        return launcher + "\nhelp: no rank is left; :recover starts new ones, from a checkpoint if there is one";
     }
     let mut text = match lost_variables.iter().map(String::as_str).collect::<Vec<_>>().join(", ") {
         none if none.is_empty() => "\nThe variables of earlier cells are kept.".to_owned(),
@@ -73,10 +62,7 @@ pub(super) fn what_survives(lost_variables: &BTreeSet<String>, ranks: Option<&Ra
         text += " Trainer::latest() still has the model.";
     }
     if !lost_ranks.is_empty() {
-        text += &format!(
-            "\nhelp: cells now run without {lost_ranks}, so save with Trainer::latest()?.params().save(path)?, \
-             and then :restart"
-        );
+        text += &format!("\nhelp: :recover starts all ranks again; until then cells run without {lost_ranks}");
     }
     launcher + &text
 }

@@ -3,20 +3,24 @@
 mod code;
 mod commands;
 mod failure;
+mod journal;
+mod recover;
 mod shell;
 mod start;
-mod tables;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use rankbook_runs::Store;
 
-use crate::compiler::{Compiler, Target};
+use crate::assist::Names;
+use crate::compiler::{Answer, Compiler, Question, Target};
 use crate::ranks::{Layout, Ranks};
 use crate::shown::{CellError, Sink};
 use crate::signals::Signals;
-use crate::source::{Cell, History, split_commands};
+use crate::source::{Cell, Command, History, split_commands};
+use journal::Journal;
+use recover::Recovery;
 
 pub(crate) struct Session {
     store: Store,
@@ -27,6 +31,9 @@ pub(crate) struct Session {
     ranks: Option<Ranks>,
     compiler: Compiler,
     history: History,
+    journal: Journal,
+    /// From when `:recover` has stopped the old ranks until the new ones have the model.
+    recovery: Option<Recovery>,
     /// The `:dep` lines, in order.
     dependencies: Vec<String>,
     /// Whether the compiler is a new one, which has yet to be given the dependencies and items.
@@ -43,6 +50,8 @@ impl Session {
             ranks: None,
             compiler: Compiler::new(private_dir),
             history: History::default(),
+            journal: Journal::default(),
+            recovery: None,
             dependencies: Vec::new(),
             owes_definitions: false,
         }
@@ -53,11 +62,28 @@ impl Session {
         self.compiler.aim_at(&Target::of_this_host());
     }
 
+    /// `None` if the compiler is not ready, or has nothing to say.
+    pub(crate) fn assist(&mut self, question: Question) -> Option<Answer> {
+        self.compiler.assist(question)
+    }
+
+    /// What the notebook has defined so far.
+    pub(crate) fn names(&self) -> Names {
+        Names::new(self.compiler.variables.clone(), self.history.named_items())
+    }
+
     /// `number` names the cell in messages.
     pub(crate) fn execute(&mut self, text: &str, number: u64, show: Sink<'_>) -> Result<(), CellError> {
         self.signals.begin_cell();
         let (commands, code) = split_commands(text).map_err(CellError::command)?;
-        let cell = Arc::new(Cell::new(code));
+        let mut chosen =
+            commands.iter().filter_map(|command| if let Command::On(ranks) = command { Some(ranks) } else { None });
+        let cell = Arc::new(Cell::for_ranks(code, chosen.next().cloned()));
+        if chosen.next().is_some() {
+            return Err(CellError::command("a cell can have only one :on\nhelp: list the ranks, as in `:on 0,2-3`"));
+        } else if cell.on.is_some() && cell.is_empty {
+            return Err(CellError::command(":on chooses where Rust runs, but this cell has none"));
+        }
         if let Some(line) = cell.returns_at {
             let help = "help: put the rest of the cell in an `else`, or stop it with an error and `?`";
             return Err(CellError::new("CompileError", format!("line {line}: a cell cannot `return`\n{help}")));

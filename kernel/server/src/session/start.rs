@@ -2,9 +2,11 @@
 
 use super::Session;
 use super::commands::as_command;
+use super::journal::Journal;
+use super::recover::UNFINISHED;
 use crate::compiler::{Request, Runtime};
 use crate::ranks::{Backend, Layout, Ranks, Site};
-use crate::shown::{CellError, Shown, Sink, Stream, plain};
+use crate::shown::{CellError, Shown, Sink, Stream, aside, plain};
 use crate::{MAX_RANKS, gpus};
 
 const RANKS_WITHOUT_GPUS: usize = 2;
@@ -12,7 +14,9 @@ const RANKS_WITHOUT_GPUS: usize = 2;
 impl Session {
     /// The ranks, which are started when they are first needed.
     pub(super) fn ranks(&mut self, show: Sink<'_>) -> Result<&mut Ranks, CellError> {
-        if self.ranks.is_none() {
+        if self.recovery.is_some() {
+            return Err(CellError::command(UNFINISHED));
+        } else if self.ranks.is_none() {
             let announcement = self.start_ranks(show)?;
             show(Shown::Display(plain(announcement.trim_end())));
         }
@@ -21,6 +25,9 @@ impl Session {
 
     pub(super) fn choose_ranks(&mut self, layout: Layout, show: Sink<'_>) -> Result<String, CellError> {
         let (size, before) = (layout.size, self.chosen.replace(layout));
+        if self.recovery.is_some() {
+            return Ok("The next :recover will start these ranks.\n".to_owned());
+        }
         // Settings that do not work must not be tried again by every later cell.
         self.restart_if_different(size, show).inspect_err(|_| self.chosen = before)
     }
@@ -59,7 +66,8 @@ impl Session {
     pub(super) fn stop_ranks(&mut self) -> Result<String, CellError> {
         let mut dropped: Vec<String> = self.compiler.variables.keys().cloned().collect();
         as_command(self.compiler.forget_variables())?;
-        if self.ranks.take().is_some_and(|ranks| ranks.has_trainer) {
+        self.journal = Journal { earlier_definitions: self.history.definitions(), ..Journal::default() };
+        if self.ranks.take().is_some_and(|ranks| ranks.has_trainer) | self.recovery.take().is_some() {
             dropped.push("Trainer::latest()".to_owned());
         }
         Ok(if dropped.is_empty() { String::new() } else { format!("Dropped: {}.\n", dropped.join(", ")) })
@@ -68,7 +76,11 @@ impl Session {
     /// Gives lines that say what was started.
     pub(super) fn start_ranks(&mut self, show: Sink<'_>) -> Result<String, CellError> {
         let mut site = Site::survey(self.layout()?, &self.signals, show)?;
-        self.owes_definitions |= self.compiler.aim_at(&site.target);
+        if self.compiler.aim_at(&site.target) {
+            // A journal with entries gives a new compiler the definitions itself.
+            self.journal.needs_compiling = !self.journal.entries.is_empty();
+            self.owes_definitions = !self.journal.needs_compiling;
+        }
         let (runtime, announcement) = (self.ready_compiler(show)?, std::mem::take(&mut site.announcement));
         self.ranks = Some(Ranks::start(site, &runtime, &self.store, &self.signals, show)?);
         Ok(announcement)
@@ -77,14 +89,18 @@ impl Session {
     pub(super) fn ready_compiler(&mut self, show: Sink<'_>) -> Result<Runtime, CellError> {
         let runtime = self.compiler.wait_until_ready(&self.signals, show)?;
         if std::mem::take(&mut self.owes_definitions) {
-            for code in self.dependencies.iter().cloned().chain(self.history.definitions()) {
-                if let Err(error) = as_command(self.compiler.ask_without_ranks(Request::Evaluate(code))) {
-                    let notice = format!("An earlier definition does not build for these ranks: {}\n", error.text);
-                    show(Shown::Text(Stream::Stderr, notice));
-                }
-            }
+            self.define(self.history.definitions(), show);
         }
         Ok(runtime)
+    }
+
+    /// Gives an empty compiler the dependencies, and then these items.
+    pub(super) fn define(&mut self, items: Vec<String>, show: Sink<'_>) {
+        for code in self.dependencies.iter().cloned().chain(items) {
+            if let Err(error) = as_command(self.compiler.ask_without_ranks(Request::Evaluate(code))) {
+                show(aside(format!("An earlier definition does not build for these ranks: {}\n", error.text)));
+            }
+        }
     }
 
     fn layout(&self) -> Result<Layout, CellError> {

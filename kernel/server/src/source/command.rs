@@ -1,11 +1,16 @@
 //! The commands at the top of a cell.
 
+use rankbook_events::RankSet;
+
 use crate::MAX_RANKS;
 use crate::ranks::{Backend, Layout};
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Command {
     Ranks(Layout),
+    /// Not carried out by itself: it says where the cell's Rust runs.
+    On(RankSet),
+    Recover,
     Status,
     Step(u64),
     Restart,
@@ -22,8 +27,10 @@ pub(crate) const HELP: &str = "\
 :ranks N         start N ranks; with other settings, restart them and drop all variables
                  --launcher \"mpirun -np N ...\" starts them on other hosts
                  --backend shm or mpi keeps them on the CPU, and nccl insists on GPUs
+:on 0,2-3        run the cell's Rust on those ranks only; its variables end with the cell
 :status          show each rank's host, pid, device, memory and step
 :step [N]        take N steps of the newest trainer, and show each rank's loss
+:recover         after a rank is lost: start all ranks again, at the last whole step
 :restart         restart the ranks and drop all variables
 :clear           the same, and also forget functions, types and dependencies
 :dep NAME = ...  add a crate; :show_deps lists them, and :offline 1 keeps cargo off the network
@@ -31,6 +38,18 @@ pub(crate) const HELP: &str = "\
 :doc NAME        show documentation
 :explain         explain the last compile error
 !COMMAND         run a shell command once, in the kernel";
+
+pub(crate) fn command_names() -> impl Iterator<Item = &'static str> {
+    let listed = HELP.lines().filter_map(|line| line.split(' ').next()).filter(|word| word.starts_with(':'));
+    listed.chain(PASSED_ON).chain([":help"]).collect::<std::collections::BTreeSet<_>>().into_iter()
+}
+
+/// Its lines of `HELP`.
+pub(crate) fn help_for(name: &str) -> Option<String> {
+    let mut lines = HELP.lines().skip_while(|line| !line.split_whitespace().any(|word| word == name));
+    let first = lines.next()?;
+    Some([first].into_iter().chain(lines.take_while(|line| line.starts_with(' '))).collect::<Vec<_>>().join("\n"))
+}
 
 const PASSED_ON: [&str; 8] = [":vars", ":type", ":t", ":doc", ":explain", ":show_deps", ":offline", ":version"];
 
@@ -61,18 +80,25 @@ const REFUSED: [&str; 19] = [
 ///
 /// Nothing runs unless every command is sound.
 pub(crate) fn split_commands(text: &str) -> Result<(Vec<Command>, String), String> {
-    let (mut commands, mut code, mut in_code) = (Vec::new(), String::new(), false);
-    for (line, number) in text.split_inclusive('\n').zip(1..) {
-        let words = line.trim();
-        if !in_code && (line.starts_with('!') || words.starts_with(':') && !words.starts_with("::")) {
-            commands.push(parse(words).map_err(|problem| format!("line {number}: {problem}"))?);
-            code.push('\n');
-        } else {
-            in_code |= !words.is_empty() && !words.starts_with("//");
-            code.push_str(line);
+    let (mut commands, mut code) = (Vec::new(), String::new());
+    for ((line, is_command), number) in marked_lines(text).zip(1..) {
+        if is_command {
+            commands.push(parse(line.trim()).map_err(|problem| format!("line {number}: {problem}"))?);
         }
+        code.push_str(if is_command { "\n" } else { line });
     }
     Ok((commands, code))
+}
+
+/// Each line with its ending, and whether it is a command.
+pub(crate) fn marked_lines(text: &str) -> impl Iterator<Item = (&str, bool)> {
+    let mut in_code = false;
+    text.split_inclusive('\n').map(move |line| {
+        let words = line.trim();
+        let is_command = !in_code && (line.starts_with('!') || words.starts_with(':') && !words.starts_with("::"));
+        in_code |= !is_command && !words.is_empty() && !words.starts_with("//");
+        (line, is_command)
+    })
 }
 
 fn parse(line: &str) -> Result<Command, String> {
@@ -80,7 +106,8 @@ fn parse(line: &str) -> Result<Command, String> {
     let words: Vec<&str> = without_comment.split_whitespace().collect();
     match words.as_slice() {
         [":ranks", ..] => parse_ranks(without_comment),
-
+        [":on", list @ ..] => parse_on(&list.join(" ")),
+        [":recover"] => Ok(Command::Recover),
         [":status"] => Ok(Command::Status),
         [":step"] => Ok(Command::Step(1)),
         [":step", count] => match count.replace('_', "").parse() {
@@ -90,7 +117,7 @@ fn parse(line: &str) -> Result<Command, String> {
         [":restart"] => Ok(Command::Restart),
         [":clear"] => Ok(Command::Clear),
         [":help"] => Ok(Command::Help),
-        [name @ (":status" | ":step" | ":restart" | ":clear" | ":help"), .., last] => {
+        [name @ (":status" | ":step" | ":recover" | ":restart" | ":clear" | ":help"), .., last] => {
             Err(format!("{name} does not take {last:?}"))
         }
         [":dep", ..] => Ok(Command::Dependency(without_comment.trim_end().to_owned())),
@@ -100,6 +127,18 @@ fn parse(line: &str) -> Result<Command, String> {
             "evcxr's {name} is not available, because rankbook decides how cells are built and run on the ranks"
         )),
         _ => Err(format!("there is no command {}\nhelp: :help lists them", words.first().unwrap_or(&line))),
+    }
+}
+
+fn parse_on(list: &str) -> Result<Command, String> {
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        let (first, last): (usize, usize) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
+        (first <= last && last < MAX_RANKS).then_some(first..=last)
+    };
+    match list.split(',').map(range).collect::<Option<Vec<_>>>() {
+        Some(ranges) => Ok(Command::On(ranges.into_iter().flatten().collect())),
+        None => Err(format!(":on takes ranks and rising ranges, as in `:on 0,2-3`, not {list:?}")),
     }
 }
 
@@ -166,6 +205,8 @@ mod tests {
             ),
             (":ranks 2 --launcher \"srun", "line 1: :ranks has a quote that is not closed"),
             (":ranks 2 --launcher", "line 1: --launcher needs a value"),
+            (":on 3-1", "line 1: :on takes ranks and rising ranges, as in `:on 0,2-3`, not \"3-1\""),
+            (":on", "line 1: :on takes ranks and rising ranges, as in `:on 0,2-3`, not \"\""),
             (":status now", "line 1: :status does not take \"now\""),
             (":stpe", "line 1: there is no command :stpe\nhelp: :help lists them"),
         ] {

@@ -33,11 +33,16 @@ impl History {
 
     /// Each cell's functions, types and imports, in order.
     pub(crate) fn definitions(&self) -> Vec<String> {
-        let texts =
-            self.runs.iter().map(|run| run.cell.items.iter().map(|item| item.text.clone() + "\n").collect::<String>());
+        let texts = self.runs.iter().map(|run| run.cell.definitions());
         let mut all: Vec<String> = texts.filter(|text| !text.is_empty()).collect();
         all.dedup();
         all
+    }
+
+    /// The name and the text of each function, type and the like, the newest first.
+    pub(crate) fn named_items(&self) -> impl Iterator<Item = (&str, &str)> {
+        let items = self.runs.iter().rev().flat_map(|run| &run.cell.items);
+        items.filter_map(|item| Some((item.name.as_deref()?, item.text.as_str())))
     }
 
     /// Points at where a failure was raised, and at the running cell's statement if that is elsewhere.
@@ -70,11 +75,13 @@ impl History {
     pub(crate) fn made_stale_by(&self, cell: &Cell, variables: &BTreeMap<String, String>) -> Vec<String> {
         let items = self.runs.iter().flat_map(|run| &run.cell.items);
         let types: BTreeMap<&str, &str> =
-            items.filter_map(|item| Some((item.type_name.as_deref()?, item.text.as_str()))).collect();
+            items.filter_map(|item| Some((item.type_name()?, item.text.as_str()))).collect();
         let mut changed = BTreeSet::new();
-        changed.extend(cell.items.iter().filter_map(|item| {
-            item.type_name.as_deref().filter(|name| types.get(name).is_some_and(|old| *old != item.text))
-        }));
+        changed.extend(
+            cell.items.iter().filter_map(|item| {
+                item.type_name().filter(|name| types.get(name).is_some_and(|old| *old != item.text))
+            }),
+        );
         while let Some((&name, _)) =
             types.iter().find(|(name, text)| !changed.contains(*name) && mentions(text, &changed))
         {

@@ -3,11 +3,13 @@
 //! Invariant: no edit adds or removes a line before the cell's end, so line numbers need no translation.
 
 mod command;
+mod completeness;
 mod diagnostics;
 mod history;
 mod rewrite;
 
-pub(crate) use command::{Command, HELP, split_commands};
+pub(crate) use command::{Command, HELP, command_names, help_for, marked_lines, split_commands};
+pub(crate) use completeness::{Completeness, completeness};
 pub(crate) use diagnostics::render_compile_errors;
 pub(crate) use history::History;
 pub(crate) use rewrite::{Cell, as_written};

@@ -5,9 +5,12 @@ use std::ops::Range;
 
 use ra_ap_syntax::ast::{self, HasName};
 use ra_ap_syntax::{AstNode, Edition, SourceFile, SyntaxKind, SyntaxNode};
+use rankbook_events::RankSet;
 
 /// Begins the call that gives a statement's line.
 pub(super) const STATEMENT_MARK: &str = "rankbook::cell::at(";
+/// The same for a statement inside `:on`.
+const INNER_MARK: &str = "rankbook::cell::within(";
 const TRY: &str = ".or_fail_cell()";
 
 /// Macros whose arguments are plain expressions, evaluated in place. A `?` in any other is left to evcxr.
@@ -37,6 +40,8 @@ pub(crate) struct Cell {
     pub(crate) is_empty: bool,
     /// The line of a `return` that would leave the cell.
     pub(crate) returns_at: Option<usize>,
+    /// The ranks that run it, if not all.
+    pub(crate) on: Option<RankSet>,
     /// In order.
     edits: Vec<Edit>,
 }
@@ -45,7 +50,15 @@ pub(crate) struct Cell {
 pub(super) struct Item {
     pub(super) text: String,
     pub(super) line: u32,
-    pub(super) type_name: Option<String>,
+    pub(super) name: Option<String>,
+    is_function: bool,
+}
+
+impl Item {
+    /// Its name, if a variable's type can depend on it.
+    pub(super) fn type_name(&self) -> Option<&str> {
+        self.name.as_deref().filter(|_| !self.is_function)
+    }
 }
 
 struct Edit {
@@ -55,6 +68,10 @@ struct Edit {
 
 impl Cell {
     pub(crate) fn new(text: String) -> Self {
+        Self::for_ranks(text, None)
+    }
+
+    pub(crate) fn for_ranks(text: String, on: Option<RankSet>) -> Self {
         let mut cell = Self {
             code: text.clone(),
             text,
@@ -62,10 +79,11 @@ impl Cell {
             items: Vec::new(),
             is_empty: false,
             returns_at: None,
+            on,
             edits: Vec::new(),
         };
         // Code that does not parse goes to rustc as it is, for the best message.
-        let Some((body, prefix)) = parse("", &cell.text, "") else { return cell };
+        let Some((body, prefix)) = parse("", &cell.text, "") else { return cell.confined() };
         let nodes: Vec<SyntaxNode> = body.children().collect();
         cell.is_empty = nodes.is_empty();
         for node in &nodes {
@@ -75,8 +93,24 @@ impl Cell {
         for edit in cell.edits.iter().rev() {
             cell.code.replace_range(edit.replaces.clone(), &edit.text);
         }
+        let mut cell = cell.confined();
         cell.code.push_str("\nrankbook::cell::finish();");
         cell
+    }
+
+    /// Under `:on` the code is a block, so whatever it binds or defines ends with it.
+    fn confined(mut self) -> Self {
+        if let Some(ranks) = &self.on {
+            let ranks = Vec::from_iter(ranks.iter());
+            self.code = format!("{STATEMENT_MARK}1); if rankbook::cell::is_chosen(&{ranks:?}) {{ {}\n}}", self.code);
+            (self.bound, self.items) = (Vec::new(), Vec::new());
+        }
+        self
+    }
+
+    /// Its functions, types and imports.
+    pub(crate) fn definitions(&self) -> String {
+        self.items.iter().map(|item| item.text.clone() + "\n").collect()
     }
 
     /// The column of `text` that a column of `code` stands for. Both count characters from 1.
@@ -98,7 +132,8 @@ impl Cell {
         let span = span(node, prefix, 0);
         let line = self.text[..span.start].matches('\n').count() as u32 + 1;
         if let Some(item) = ast::Item::cast(node.clone()) {
-            let type_name = match item {
+            let name = match item {
+                ast::Item::Fn(item) => item.name(),
                 ast::Item::Struct(item) => item.name(),
                 ast::Item::Enum(item) => item.name(),
                 ast::Item::Union(item) => item.name(),
@@ -112,7 +147,8 @@ impl Cell {
             self.items.push(Item {
                 text: self.text[span].to_owned(),
                 line,
-                type_name: type_name.map(|name| name.to_string()),
+                name: name.map(|name| name.to_string()),
+                is_function: node.kind() == SyntaxKind::FN,
             });
             return;
         }
@@ -124,7 +160,8 @@ impl Cell {
         self.bound.extend(names.filter_map(|name| Some(name.name()?.to_string())));
 
         let shows = is_last && ast::Expr::can_cast(node.kind());
-        let opening = format!("{STATEMENT_MARK}{line}); {}", if shows { "(&(" } else { "" });
+        let mark = if self.on.is_some() { INNER_MARK } else { STATEMENT_MARK };
+        let opening = format!("{mark}{line}); {}", if shows { "(&(" } else { "" });
         self.edits.push(Edit { replaces: span.start..span.start, text: opening });
         self.replace_tries(node, prefix, 0);
         if shows {
@@ -167,7 +204,7 @@ pub(crate) fn as_written(message: &str) -> String {
 }
 
 /// The statements of a function with this body, and the offset of `text` in what was parsed.
-fn parse(open: &str, text: &str, close: &str) -> Option<(SyntaxNode, usize)> {
+pub(super) fn parse(open: &str, text: &str, close: &str) -> Option<(SyntaxNode, usize)> {
     let prefix = format!("async fn cell() {{{open}");
     let file = SourceFile::parse(&format!("{prefix}{text}{close}\n}}"), Edition::Edition2024).ok().ok()?;
     let body = file.syntax().descendants().find(|node| node.kind() == SyntaxKind::STMT_LIST)?;

@@ -72,7 +72,7 @@ pub(crate) struct Feed {
 impl Feed {
     /// This rank's rows of a global batch. `batch` counts from 0 across epochs.
     pub(crate) fn rows(&mut self, batch: u64) -> Result<Dataset> {
-        let per_epoch = (self.dataset.len() / self.global) as u64;
+        let per_epoch = self.batches_per_epoch();
         let epoch = batch / per_epoch;
         let start = (batch % per_epoch) as usize * self.global + self.rank * self.local;
         let Some(seed) = self.shuffle else { return Ok(self.dataset.slice(start, self.local)) };
@@ -81,6 +81,10 @@ impl Feed {
             (epoch, random::permutation(self.dataset.len() as u32, &mut random::stream(seed, "shuffle", &[epoch])))
         });
         self.dataset.select(&order[start..][..self.local])
+    }
+
+    pub(crate) fn batches_per_epoch(&self) -> u64 {
+        (self.dataset.len() / self.global) as u64
     }
 
     pub(crate) fn settings(&self) -> [(&'static str, String); 3] {

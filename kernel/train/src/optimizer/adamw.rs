@@ -36,6 +36,10 @@ impl AdamW {
 }
 
 impl Optimizer for AdamW {
+    fn kind(&self) -> &'static str {
+        "AdamW"
+    }
+
     fn check(&self) -> Result<()> {
         if ![self.betas.0, self.betas.1].iter().all(|beta| (0.0..1.0).contains(beta)) {
             refuse!("AdamW: betas are {:?}, but each must be at least 0 and below 1", self.betas);

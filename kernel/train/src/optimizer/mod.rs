@@ -13,6 +13,9 @@ use crate::{Result, refuse};
 
 /// Cells cannot name this trait, so it is free to change.
 pub trait Optimizer: std::fmt::Debug + 'static {
+    /// Optimizers of one kind can take over each other's state. It is written into checkpoints.
+    fn kind(&self) -> &'static str;
+
     fn check(&self) -> Result<()>;
 
     fn initial_lr(&self) -> f64;

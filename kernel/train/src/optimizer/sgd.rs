@@ -30,6 +30,10 @@ impl Sgd {
 }
 
 impl Optimizer for Sgd {
+    fn kind(&self) -> &'static str {
+        if self.moments() == 0 { "Sgd" } else { "Sgd with momentum" }
+    }
+
     fn check(&self) -> Result<()> {
         check_not_negative("Sgd", &[("lr", self.lr), ("momentum", self.momentum), ("weight_decay", self.weight_decay)])
     }

@@ -1,21 +1,23 @@
 //! Master weights in safetensors files.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use candle_core::{DType, Device, safetensors};
+use candle_core::{DType, Device, Tensor, safetensors};
 
-use super::{Params, in_brief};
-use crate::{Result, lock, refuse};
+use super::{Params, Tensors, in_brief};
+use crate::recovery::is_replaying;
+use crate::{Result, refuse};
 
 impl Params {
     /// Writes the f32 masters as safetensors. An older file is replaced only by a whole new one.
     ///
     /// It is not a collective: each rank that calls it writes the file.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        let masters = self.all().into_iter().map(|parameter| Ok((parameter.name.clone(), parameter.whole_master()?)));
-        let masters = masters.collect::<Result<HashMap<_, _>>>()?;
+        if is_replaying() {
+            return Ok(());
+        }
+        let (path, masters) = (path.as_ref(), self.masters()?);
         let mut partial = path.as_os_str().to_owned();
         partial.push(format!(".{}-{}.partial", std::process::id(), crate::context::rank()));
         let written = safetensors::save(&masters, &partial).and_then(|()| {
@@ -36,43 +38,44 @@ impl Params {
         let checked = self.read_matching(path);
         let tensors = checked
             .or_else(|error| refuse!("cannot load {}: {error}\nThe parameters are unchanged.", path.display()))?;
-        lock(&self.0.table).revision += 1;
-        self.all().iter().try_for_each(|parameter| parameter.set(&tensors[&parameter.name].to_device(&self.0.device)?))
+        self.set_masters(&tensors)
     }
 
-    fn read_matching(&self, path: &Path) -> Result<HashMap<String, candle_core::Tensor>> {
-        let bytes = std::fs::read(path)?;
-        let mut tensors = safetensors::load_buffer(&bytes, &Device::Cpu)
+    fn read_matching(&self, path: &Path) -> Result<Tensors> {
+        let tensors = safetensors::load_buffer(&std::fs::read(path)?, &Device::Cpu)
             .or_else(|error| refuse!("it is not a whole safetensors file ({error})"))?;
-        let parameters = self.all();
-        if parameters.is_empty() {
+        self.check_shapes(&shapes_of(&tensors), "the file")?;
+        let master = |(name, tensor): (String, Tensor)| match tensor.dtype() {
+            dtype if dtype.is_float() => Ok((name, tensor.to_dtype(DType::F32)?)),
+            dtype => refuse!("{name} is {} in the file, but parameters are floats", dtype.as_str()),
+        };
+        tensors.into_iter().map(master).collect()
+    }
+
+    /// Fails unless `source` has exactly the model's names and shapes.
+    pub(crate) fn check_shapes(&self, shapes: &Shapes, source: &str) -> Result<()> {
+        let own = shapes_of(&self.masters()?);
+        if own.is_empty() {
             refuse!("there are no parameters yet; build the model from params.builder() first");
         }
-        let names = || parameters.iter().map(|parameter| &parameter.name);
-        let missing = in_brief(names().filter(|name| !tensors.contains_key(*name)));
-        let mut extra: Vec<_> = tensors.keys().filter(|key| names().all(|name| name != *key)).collect();
-        extra.sort();
-        match (missing.as_str(), in_brief(extra).as_str()) {
+        let beyond = |these: &Shapes, those: &Shapes| in_brief(these.keys().filter(|name| !those.contains_key(*name)));
+        match (beyond(&own, shapes).as_str(), beyond(shapes, &own).as_str()) {
             ("", "") => {}
-            (missing, "") => refuse!("the file lacks {missing}"),
+            (missing, "") => refuse!("{source} lacks {missing}"),
             ("", extra) => refuse!("the model lacks {extra}"),
-            (missing, extra) => refuse!("the file lacks {missing}, and the model lacks {extra}"),
+            (missing, extra) => refuse!("{source} lacks {missing}, and the model lacks {extra}"),
         }
-        for parameter in &parameters {
-            let (name, tensor) = (&parameter.name, &tensors[&parameter.name]);
-            if tensor.dims() != parameter.dims() {
-                refuse!(
-                    "{name} has the shape {:?} in the file, but {:?} in the model",
-                    tensor.dims(),
-                    parameter.dims()
-                );
+        match own.iter().find(|(name, shape)| shapes[*name] != **shape) {
+            Some((name, shape)) => {
+                refuse!("{name} has the shape {:?} in {source}, but {shape:?} in the model", shapes[name])
             }
-            if !tensor.dtype().is_float() {
-                refuse!("{name} is {} in the file, but parameters are floats", tensor.dtype().as_str());
-            }
-            let master = tensor.to_dtype(DType::F32)?;
-            tensors.insert(name.clone(), master);
+            None => Ok(()),
         }
-        Ok(tensors)
     }
+}
+
+pub(crate) type Shapes = BTreeMap<String, Vec<usize>>;
+
+pub(crate) fn shapes_of(tensors: &Tensors) -> Shapes {
+    tensors.iter().map(|(name, tensor)| (name.clone(), tensor.dims().to_vec())).collect()
 }

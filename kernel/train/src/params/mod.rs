@@ -8,16 +8,21 @@ mod parameter;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::Hasher;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
 use twox_hash::XxHash64;
 
+pub(crate) use file::{Shapes, shapes_of};
 pub(crate) use parameter::{Kind, Parameter};
 
 use crate::context::device;
+use crate::recovery::journal::{self, Call, Entered};
+use crate::recovery::registry;
 use crate::{Result, lock, memory, refuse};
+
+pub(crate) type Tensors = std::collections::HashMap<String, Tensor>;
 
 /// The type that a model computes in. Master weights, gradient sums and optimizer state are always f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +47,14 @@ impl Precision {
 #[derive(Clone)]
 pub struct Params(Arc<Shared>);
 
+pub(crate) struct WeakParams(Weak<Shared>);
+
+impl WeakParams {
+    pub(crate) fn upgrade(&self) -> Option<Params> {
+        self.0.upgrade().map(Params)
+    }
+}
+
 struct Shared {
     precision: Precision,
     seed: u64,
@@ -59,7 +72,13 @@ struct Table {
 impl Params {
     /// An empty set. A parameter's initial values depend on `seed` and its name alone.
     pub fn new(precision: Precision, seed: u64) -> Self {
-        Self(Arc::new(Shared { precision, seed, device: device(), table: Mutex::default() }))
+        let params = Self::unregistered(precision, seed, device());
+        registry::add_params(WeakParams(Arc::downgrade(&params.0)));
+        params
+    }
+
+    pub(crate) fn unregistered(precision: Precision, seed: u64, device: Device) -> Self {
+        Self(Arc::new(Shared { precision, seed, device, table: Mutex::default() }))
     }
 
     /// What a model is built from. It gives the same tensor for the same name, and updates change that tensor in place.
@@ -93,12 +112,54 @@ impl Params {
 
     /// A hash of every name, shape and master bit. It is equal on ranks whose replicas are.
     pub fn checksum(&self) -> Result<u64> {
+        match journal::enter(Call::Checksum) {
+            Entered::Replayed(outcome) => outcome,
+            Entered::Live(call) => call.leave(self.hash()),
+        }
+    }
+
+    pub(crate) fn hash(&self) -> Result<u64> {
         let mut hasher = XxHash64::with_seed(0);
         for parameter in self.all() {
             hasher.write(format!("{} {:?}\n", parameter.name, parameter.dims()).as_bytes());
             memory::read(&parameter.master.to_device(&Device::Cpu)?, |bytes| hasher.write(bytes))?;
         }
         Ok(hasher.finish())
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Each master in its parameter's shape. They are views, which later updates change.
+    pub(crate) fn masters(&self) -> Result<Tensors> {
+        self.all().into_iter().map(|parameter| Ok((parameter.name.clone(), parameter.whole_master()?))).collect()
+    }
+
+    /// `masters` must have passed [`Params::check_shapes`].
+    pub(crate) fn set_masters(&self, masters: &Tensors) -> Result<()> {
+        lock(&self.0.table).revision += 1;
+        self.all().iter().try_for_each(|parameter| parameter.set(&masters[&parameter.name].to_device(&self.0.device)?))
+    }
+
+    /// Sets one parameter, and makes it if it is absent.
+    pub(crate) fn adopt(&self, name: &str, master: &Tensor, working: DType, kind: Kind) -> Result<()> {
+        let (master, mut table) = (master.to_device(&self.0.device)?, lock(&self.0.table));
+        let parameter = match table.by_name.get(name) {
+            Some((parameter, _)) if parameter.dims() != master.dims() => {
+                refuse!("{name} had the shape {:?}, but now has {:?}", master.dims(), parameter.dims())
+            }
+            Some((parameter, _)) => parameter.set(&master).map(|()| parameter.clone())?,
+            None => Parameter::new(name, master.shape().clone(), master.flatten_all()?, working)?,
+        };
+        table.by_name.insert(name.to_owned(), (parameter, kind));
+        table.revision += 1;
+        Ok(())
+    }
+
+    /// In order of name.
+    pub(crate) fn with_kinds(&self) -> Vec<(Parameter, Kind)> {
+        lock(&self.0.table).by_name.values().cloned().collect()
     }
 
     pub(crate) fn precision(&self) -> Precision {

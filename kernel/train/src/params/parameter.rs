@@ -9,7 +9,7 @@ use candle_core::{CpuStorage, CudaStorage, CustomOp1, DType, Layout, Shape, Tens
 
 use crate::{Result, gradients, kernels};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Kind {
     Trained,
     Frozen,
@@ -42,7 +42,7 @@ impl Parameter {
     }
 
     /// A view of the master in the parameter's shape.
-    pub(super) fn whole_master(&self) -> Result<Tensor> {
+    pub(crate) fn whole_master(&self) -> Result<Tensor> {
         self.master.reshape(self.dims())
     }
 

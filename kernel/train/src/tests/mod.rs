@@ -1,5 +1,6 @@
 //! The trainer through its public interface, with a thread for each rank.
 
+mod checkpoints;
 mod collectives;
 mod data;
 mod evaluate;
@@ -8,6 +9,7 @@ mod loss_scale;
 mod overflow;
 mod parameters;
 mod parity;
+mod recovery;
 mod steps;
 
 use std::sync::mpsc::channel;
@@ -15,7 +17,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rankbook_collective::{Departure, shm};
-use rankbook_events::{Event, Progress, RunSetup};
+use rankbook_events::{Event, Progress, RunId, RunSetup, Shaping};
 
 use crate::context::{Context, Recorder};
 use crate::prelude::*;
@@ -25,33 +27,51 @@ const DEADLINE: Duration = Duration::from_secs(120);
 #[derive(Default)]
 struct Tape {
     events: Mutex<Vec<Event>>,
+    /// Runs are numbered from 1, as they begin.
     lifecycle: Mutex<Vec<String>>,
+    runs: Mutex<Vec<RunId>>,
+    notices: Mutex<Vec<String>>,
+    memos: Mutex<Vec<u8>>,
 }
 
 impl Tape {
     fn pick<T>(&self, pick: impl Fn(Event) -> Option<T>) -> Vec<T> {
         self.events.lock().unwrap().iter().cloned().filter_map(pick).collect()
     }
+
+    fn note(&self, what: &str, run: RunId, detail: &str) {
+        let number = self.runs.lock().unwrap().iter().position(|known| *known == run).unwrap() + 1;
+        self.lifecycle.lock().unwrap().push(format!("{what} {number}{detail}"));
+    }
 }
 
 impl Recorder for Tape {
-    fn begin(&self, run: u64, _setup: RunSetup) {
-        self.lifecycle.lock().unwrap().push(format!("begin {run}"));
+    fn begin(&self, run: RunId, _setup: RunSetup) {
+        self.runs.lock().unwrap().push(run);
+        self.note("begin", run, "");
     }
 
-    fn event(&self, _run: u64, event: Event) {
+    fn event(&self, _run: RunId, event: Event) {
         self.events.lock().unwrap().push(event);
     }
 
-    fn failing(&self, run: u64, failing: bool) {
-        self.lifecycle.lock().unwrap().push(format!("failing {run} {failing}"));
+    fn failing(&self, run: RunId, failing: bool) {
+        self.note("failing", run, &format!(" {failing}"));
     }
 
-    fn end(&self, run: u64) {
-        self.lifecycle.lock().unwrap().push(format!("end {run}"));
+    fn end(&self, run: RunId) {
+        self.note("end", run, "");
     }
 
     fn progress(&self, _progress: Progress) {}
+
+    fn notice(&self, text: String) {
+        self.notices.lock().unwrap().push(text);
+    }
+
+    fn remember(&self, memos: Vec<u8>, _shaping: Option<Shaping>) {
+        self.memos.lock().unwrap().extend(memos);
+    }
 }
 
 /// Runs `job` on each rank, and tells the others when one returns, as the kernel does.

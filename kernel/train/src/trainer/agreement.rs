@@ -69,7 +69,7 @@ pub(super) fn agree(
 
 /// Fails if the ranks' weights differ. Training would go on with no sign of it, and they would never meet again.
 pub(super) fn check_replicas(world: &Group, params: &Params) -> Result<()> {
-    let checksums = world.gather_bytes(&params.checksum()?.to_le_bytes())?;
+    let checksums = world.gather(&params.hash()?)?;
     let sides: Vec<_> =
         RankSet::group(checksums.iter().enumerate()).iter().map(|(ranks, _)| ranks.to_string()).collect();
     if sides.len() > 1 {

@@ -4,14 +4,13 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 
-use candle_core::{Device, Tensor};
-use rankbook_collective::Reduce;
-use rankbook_events::{RankSet, RunSetup};
+use candle_core::Tensor;
+use rankbook_events::{RankSet, RunId, RunSetup, Shaping};
 
 use super::agreement::check_replicas;
 use super::{LATEST, Loss, Machinery, Recording, Run, Settings, Trainer, TrainerState};
+use crate::checkpoint::{Checkpoints, Saver};
 use crate::context::Context;
 use crate::data::{Batch, Loader};
 use crate::gradients::DEFAULT_BUCKET_BYTES;
@@ -19,6 +18,9 @@ use crate::group::Group;
 use crate::loss_scale::LossScale;
 use crate::optimizer::Optimizer;
 use crate::params::{Params, Precision};
+use crate::recovery::is_replaying;
+use crate::recovery::journal::{self, Call, Entered};
+use crate::recovery::registry::{self, Birth};
 use crate::{Result, refuse};
 
 /// The settings of a [`Trainer`] that is yet to be built.
@@ -33,6 +35,7 @@ pub struct TrainerBuilder {
     accumulate: u64,
     clip_norm: Option<f64>,
     optional: Vec<String>,
+    checkpoints: Option<Checkpoints>,
     bucket_bytes: usize,
 }
 
@@ -48,6 +51,7 @@ impl TrainerBuilder {
             accumulate: 1,
             clip_norm: None,
             optional: Vec::new(),
+            checkpoints: None,
             bucket_bytes: DEFAULT_BUCKET_BYTES,
         }
     }
@@ -93,6 +97,11 @@ impl TrainerBuilder {
         self
     }
 
+    /// Saves all that [`Trainer::resume`] needs, every so many steps.
+    pub fn checkpoints(self, checkpoints: Checkpoints) -> Self {
+        Self { checkpoints: Some(checkpoints), ..self }
+    }
+
     /// Starts a run. Every rank must call it, with the same settings and the same weights.
     #[track_caller]
     pub fn build(self) -> Result<Trainer> {
@@ -112,14 +121,9 @@ impl TrainerBuilder {
             refuse!("clip_norm is {norm}, but it must be above 0");
         }
         optimizer.check()?;
-        let state = TrainerState {
-            steps: 0,
-            updates: 0,
-            lr: optimizer.initial_lr(),
-            scale: loss_scale.start()?,
-            moments: BTreeMap::new(),
-        };
-        let feed = loader.feed(context.rank(), context.world_size())?;
+        let (scale, feed) = (loss_scale.start()?, loader.feed(context.rank(), context.world_size())?);
+        let steps_per_epoch = feed.batches_per_epoch().div_ceil(accumulate);
+        let saver = self.checkpoints.map(|checkpoints| checkpoints.saver(steps_per_epoch)).transpose()?;
 
         let mut shown = vec![
             ("seed", params.seed().to_string()),
@@ -130,6 +134,7 @@ impl TrainerBuilder {
             ("clip_norm", clip_norm.map_or("no".to_owned(), |norm| norm.to_string())),
         ];
         shown.extend(feed.settings());
+        shown.push(("checkpoints", saver.as_ref().map_or("no".to_owned(), Saver::to_string)));
         let setup = RunSetup {
             name: name.clone(),
             ranks: context.world_size() as u32,
@@ -138,18 +143,30 @@ impl TrainerBuilder {
             scaling: loss_scale.scaling,
             settings: shown.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
         };
-        let number = agree_on_run(&context, &setup, &params)?;
+        let (id, births) = match journal::enter(Call::Build) {
+            Entered::Replayed(outcome) => outcome?,
+            Entered::Live(call) => call.leave(agree_on_run(&context, &setup, &params, saver.as_ref()))?,
+        };
+        registry::note_trained(&params, births);
 
-        let trainer = Trainer(Rc::new(Run {
-            recording: Recording::begin(&context, number, setup),
+        let (lr, lineage) = (optimizer.initial_lr(), id.to_string());
+        let run = Rc::new(Run {
+            first_id: id,
+            recording: Recording::of_newest_trainer(&context, id, setup),
             context,
             params,
-            settings: Settings { name, optimizer, loss_scale, accumulate, clip_norm, optional, bucket_bytes },
-            state: RefCell::new(state),
+            settings: Settings { name, optimizer, loss_scale, accumulate, clip_norm, optional, saver, bucket_bytes },
+            state: RefCell::new(TrainerState { steps: 0, updates: 0, lr, scale, moments: BTreeMap::new(), lineage }),
             machinery: RefCell::new(Machinery { loss, feed, plan: None }),
-        }));
-        LATEST.replace(Some(trainer.clone()));
-        Ok(trainer)
+            resumed_from: RefCell::new(None),
+        });
+        if !is_replaying() {
+            run.recording.begin(id);
+        }
+        registry::add_run(&run);
+        LATEST.replace(Some(Trainer(run.clone())));
+        journal::note_shaping(Shaping::Built(id));
+        Ok(Trainer(run))
     }
 
     #[cfg(test)]
@@ -158,19 +175,23 @@ impl TrainerBuilder {
     }
 }
 
-/// Checks that the replicas start alike and will be updated alike, and gives the run one number on all ranks.
+/// Checks that the replicas start alike and will be updated alike. It gives the run's id, and where each rank made the
+/// parameters.
 #[track_caller]
-fn agree_on_run(context: &Arc<Context>, setup: &RunSetup, params: &Params) -> Result<u64> {
+fn agree_on_run(
+    context: &Arc<Context>,
+    setup: &RunSetup,
+    params: &Params,
+    saver: Option<&Saver>,
+) -> Result<(RunId, Vec<Option<Birth>>)> {
     let world = Group::world_of(context).on_behalf_of("TrainerBuilder::build");
     let mut facts = setup.settings.clone();
     // Ranks may hold different rows and order them differently, and `load` can make any seeds agree.
     facts.retain(|(name, _)| !["seed", "rows", "shuffle"].contains(&name.as_str()));
     facts.push(("precision".to_owned(), setup.precision.clone()));
-    let mine = facts.iter().map(|(_, value)| value.as_str()).collect::<Vec<_>>().join("\n");
-    let all: Vec<_> =
-        world.gather_bytes(mine.as_bytes())?.iter().map(|bytes| String::from_utf8_lossy(bytes).into_owned()).collect();
+    let all = world.gather(&(facts.clone(), RunId::random(), registry::birth_of(params)))?;
     for (index, (name, _)) in facts.iter().enumerate() {
-        let sides = RankSet::group(all.iter().map(|facts| facts.lines().nth(index).unwrap_or_default()).enumerate());
+        let sides = RankSet::group(all.iter().map(|(facts, ..)| &facts[index].1).enumerate());
         if sides.len() > 1 {
             let sides: String = sides.iter().map(|(ranks, value)| format!("  {ranks}: {value}\n")).collect();
             refuse!(
@@ -180,8 +201,8 @@ fn agree_on_run(context: &Arc<Context>, setup: &RunSetup, params: &Params) -> Re
         }
     }
     check_replicas(&world, params)?;
-    let next = Tensor::new(&[context.highest_run.load(SeqCst) as i64 + 1], &Device::Cpu)?;
-    let number = world.all_reduce(&next, Reduce::Max)?.to_vec1::<i64>()?[0] as u64;
-    context.highest_run.store(number, SeqCst);
-    Ok(number)
+    if let Some(saver) = saver.filter(|_| !is_replaying()) {
+        saver.check_folder(&world)?;
+    }
+    Ok((all[0].1, all.into_iter().map(|(.., birth)| birth).collect()))
 }

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use candle_core::{DType, Error};
+use candle_core::DType;
 use rankbook_events::{RankSet, series};
 
 use super::Trainer;
 use crate::context::Cause;
 use crate::data::Dataset;
 use crate::group::Group;
+use crate::recovery::journal::{self, Call, Entered};
 use crate::{Result, refuse};
 
 /// For each name, the sum of value × rows, and the rows.
@@ -20,16 +21,23 @@ impl Trainer {
     /// The ranks share the rows, so every rank must call it with the same data, and all get the same result.
     #[track_caller]
     pub fn evaluate(&self, dataset: &Dataset) -> Result<BTreeMap<String, f64>> {
+        let call = match journal::enter(Call::Evaluate) {
+            Entered::Replayed(outcome) => return outcome,
+            Entered::Live(call) => call,
+        };
+        call.leave(self.evaluate_anew(dataset))
+    }
+
+    #[track_caller]
+    fn evaluate_anew(&self, dataset: &Dataset) -> Result<BTreeMap<String, f64>> {
         let run = &self.0;
         if dataset.is_empty() {
             refuse!("trainer.evaluate: the data set has no rows");
         }
         let _scope = run.recording.enter(None);
         let world = Group::world_of(&run.context).on_behalf_of("trainer.evaluate");
-        let mine = postcard::to_stdvec(&(dataset.len(), self.evaluate_share(dataset, &world)?)).map_err(Error::wrap)?;
-        let all = world.gather_bytes(&mine)?;
-        let all = all.iter().map(|bytes| postcard::from_bytes::<(usize, Option<Totals>)>(bytes).map_err(Error::wrap));
-        let (lengths, shares): (Vec<_>, Vec<_>) = all.collect::<Result<_>>()?;
+        let all = world.gather(&(dataset.len(), self.evaluate_share(dataset, &world)?))?;
+        let (lengths, shares): (Vec<_>, Vec<_>) = all.into_iter().unzip();
 
         let sides = RankSet::group(lengths.into_iter().enumerate());
         if sides.len() > 1 {

@@ -4,29 +4,35 @@ mod agreement;
 mod builder;
 mod evaluate;
 mod recording;
+mod replay;
+mod resume;
 mod state;
 mod step;
 
 use std::cell::{RefCell, RefMut};
 use std::fmt;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use candle_core::{DType, Tensor};
-use rankbook_events::{Event, Progress, Scaling};
+use rankbook_events::{Event, Progress, RunId, Scaling, Shaping};
 
 pub use builder::TrainerBuilder;
 use recording::Recording;
 use state::TrainerState;
 pub use step::StepOutcome;
 
+use crate::checkpoint::Saver;
 use crate::context::{Cause, Context};
 use crate::data::{Batch, Dataset, Feed};
 use crate::gradients::Buckets;
 use crate::loss_scale::LossScale;
 use crate::optimizer::Optimizer;
 use crate::params::Params;
+use crate::recovery::is_replaying;
+use crate::recovery::journal::{self, Call, Entered};
 use crate::{Result, refuse};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
@@ -42,16 +48,19 @@ thread_local! {
 ///
 /// A run is the life of one trainer. Clones share it, and it is sealed when the last is dropped or the kernel exits.
 #[derive(Clone)]
-pub struct Trainer(Rc<Run>);
+pub struct Trainer(pub(crate) Rc<Run>);
 
-struct Run {
+pub(crate) struct Run {
+    /// It names the trainer for good, while a resume may begin another run.
+    pub(crate) first_id: RunId,
     context: Arc<Context>,
-    params: Params,
+    pub(crate) params: Params,
     settings: Settings,
     state: RefCell<TrainerState>,
     /// Borrowed while the loss runs. The state is not, so that a loss may ask for it.
     machinery: RefCell<Machinery>,
     recording: Recording,
+    resumed_from: RefCell<Option<PathBuf>>,
 }
 
 struct Settings {
@@ -61,6 +70,7 @@ struct Settings {
     accumulate: u64,
     clip_norm: Option<f64>,
     optional: Vec<String>,
+    saver: Option<Saver>,
     bucket_bytes: usize,
 }
 
@@ -103,14 +113,35 @@ impl Trainer {
     /// Takes one step.
     #[track_caller]
     pub fn step(&self) -> Result<StepOutcome> {
-        let outcome = self.0.step()?;
-        self.check_stop(&outcome)?;
-        Ok(outcome)
+        match journal::enter::<(StepOutcome, u64)>(Call::Step) {
+            Entered::Replayed(outcome) => outcome.map(|(outcome, updates)| {
+                self.0.set_counts((outcome.step, updates));
+                outcome
+            }),
+            Entered::Live(_) if is_replaying() => self.0.count_step(),
+            Entered::Live(call) => call.leave(self.step_anew()).map(|(outcome, _)| outcome),
+        }
     }
 
-    /// Takes `steps` more steps, and shows a progress bar.
+    #[track_caller]
+    fn step_anew(&self) -> Result<(StepOutcome, u64)> {
+        let outcome = self.0.step()?;
+        self.check_stop(&outcome)?;
+        Ok((outcome, self.updates()))
+    }
+
+    /// Takes `steps` more steps, and shows a progress bar and a plot.
     #[track_caller]
     pub fn run(&self, steps: u64) -> Result<()> {
+        match journal::enter(Call::Run) {
+            Entered::Replayed(outcome) => outcome.map(|counts| self.0.set_counts(counts)),
+            Entered::Live(_) if is_replaying() => self.0.count_steps(steps),
+            Entered::Live(call) => call.leave(self.run_anew(steps).map(|()| self.0.counts())).map(drop),
+        }
+    }
+
+    #[track_caller]
+    fn run_anew(&self, steps: u64) -> Result<()> {
         let (from, began) = (self.steps(), Instant::now());
         let until = from.saturating_add(steps);
         let mut shown: Option<Instant> = None;
@@ -120,6 +151,7 @@ impl Trainer {
             if due && self.0.context.rank() == 0 {
                 shown = Some(Instant::now());
                 self.0.context.recorder.progress(Progress {
+                    run: self.0.recording.id(),
                     from,
                     step: outcome.step,
                     until,
@@ -148,6 +180,7 @@ impl Trainer {
         machinery.loss = Box::new(loss);
         machinery.plan = None;
         self.0.recording.for_whole_run(Event::LossReplaced { after_step: self.steps() });
+        journal::note_shaping(Shaping::LossSet(self.0.first_id));
     }
 
     #[track_caller]

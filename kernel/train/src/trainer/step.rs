@@ -19,7 +19,7 @@ use crate::kernels::Weights;
 use crate::{Result, refuse};
 
 /// What a step did.
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct StepOutcome {
     /// Its number, from 1.
@@ -101,10 +101,11 @@ impl Run {
         self.recording.for_this_rank(Event::Step(Step {
             step,
             loss: own.means[0] as f32,
-            ended_us: self.recording.began.elapsed().as_micros() as u64,
+            ended_us: self.recording.elapsed_us(),
             duration_us: began.elapsed().as_micros() as u64,
         }));
         scope.complete();
+        self.checkpoint_if_due(step)?;
 
         Ok(StepOutcome {
             step,

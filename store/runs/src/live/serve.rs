@@ -16,7 +16,6 @@ use crate::format::{self, Frame, Tally};
 use crate::{Ending, Header, State};
 
 pub(super) struct Feed {
-    pub(super) header: Header,
     /// Encoded frames under their big-endian numbers. No key is ever written twice.
     database: sled::Db,
     tail: Mutex<Tail>,
@@ -24,14 +23,24 @@ pub(super) struct Feed {
 }
 
 struct Tail {
+    /// It gains a parent if the run is resumed.
+    header: Header,
     tally: Tally,
     closed: bool,
 }
 
 impl Feed {
     pub(super) fn new(header: Header, database: sled::Db) -> Self {
-        let tail = Mutex::new(Tail { tally: Tally::new(&header), closed: false });
-        Self { header, database, tail, changed: Condvar::new() }
+        let tail = Mutex::new(Tail { tally: Tally::new(&header), header, closed: false });
+        Self { database, tail, changed: Condvar::new() }
+    }
+
+    pub(super) fn header(&self) -> Header {
+        self.tail().header.clone()
+    }
+
+    pub(super) fn set_parent(&self, parent: &str) {
+        self.tail().header.parent = Some(parent.to_owned());
     }
 
     pub(super) fn progress(&self) -> Ending {
@@ -71,7 +80,7 @@ impl Feed {
         let follows = request == [Request::Follow as u8];
         let (mut out, progress) = (BufWriter::new(socket), self.progress());
         let mut sent = if follows { progress.event_frames } else { 0 };
-        out.write_all(&format::opening(&self.header)?)?;
+        out.write_all(&format::opening(&self.header())?)?;
         self.write_frames(0..sent, &mut out)?;
         out.write_all(&Frame::Ending(progress).encode()?)?;
         out.flush()?;

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use rankbook_events::{Event, RunSetup};
+use rankbook_events::{Event, RunId, RunSetup};
 
 use super::serve::{Feed, Server};
 use super::{ADDRESS_FILE, Address, DATABASE, HEADER_FILE, open_database, sealed_path};
@@ -24,9 +24,8 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn create(store: &Store, setup: RunSetup) -> Result<Self> {
-        let id = uuid::Uuid::new_v4().simple().to_string()[..12].to_owned();
-        let header = Header { id, parent: None, started: chrono::Utc::now(), setup };
+    pub fn create(store: &Store, id: RunId, setup: RunSetup) -> Result<Self> {
+        let header = Header { id: id.to_string(), parent: None, started: chrono::Utc::now(), setup };
         let folder = store.live_path(&header.id);
         let address = Address {
             host: host_name(),
@@ -52,10 +51,6 @@ impl Writer {
         create().during("record a run in", store.path())
     }
 
-    pub fn id(&self) -> &str {
-        &self.feed.header.id
-    }
-
     /// Stores one rank's next events. If that fails they are counted as missing, and the run goes on.
     pub fn append(&mut self, rank: u32, mut events: Vec<Event>) -> Result<()> {
         let count: u64 =
@@ -63,15 +58,24 @@ impl Writer {
         if self.missing > 0 {
             events.insert(0, Event::Missing { events: self.missing });
         }
+        let adopted = format::resumption_in(&events).map_or(Ok(()), |resumed| self.adopt(&resumed.parent));
         let stored = self.feed.append(rank, events);
         self.missing = if stored.is_ok() { 0 } else { self.missing + count };
-        stored.during("record into", &self.folder)
+        stored.and(adopted).during("record into", &self.folder)
+    }
+
+    /// A listing reads only the header, so the parent goes there too.
+    fn adopt(&self, parent: &str) -> io::Result<()> {
+        self.feed.set_parent(parent);
+        let partial = self.folder.join(HEADER_FILE).with_extension("partial");
+        fs::write(&partial, format::opening(&self.feed.header())?)?;
+        fs::rename(partial, self.folder.join(HEADER_FILE))
     }
 
     /// Turns the run into one file. If that fails the folder stays, and later opens as a crashed run.
     pub fn seal(self, state: State, reason: Option<String>) -> Result<PathBuf> {
         let path = sealed_path(&self.folder);
-        format::seal(&path, &self.feed.header, |out| {
+        format::seal(&path, &self.feed.header(), |out| {
             let mut ending = Ending { state, reason, ..self.feed.progress() };
             self.feed.write_frames(0..ending.event_frames, out)?;
             if self.missing > 0 {

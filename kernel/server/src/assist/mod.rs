@@ -1,0 +1,144 @@
+//! Completes and describes what is at the cursor.
+//!
+//! rust-analyzer knows best, but it is slow to start and cannot be asked while a cell runs. Known names then stand in.
+
+mod names;
+mod prelude;
+
+pub(crate) use names::Names;
+
+use crate::compiler::{Answer, Completion, Question};
+use crate::shown::{Forms, plain};
+use crate::source::{command_names, help_for, marked_lines};
+
+/// rust-analyzer, if it can be asked.
+pub(crate) type Analyzer<'a> = &'a mut dyn FnMut(Question) -> Option<Answer>;
+
+/// Gives the byte from which each completion replaces the text up to `cursor`.
+pub(crate) fn complete(text: &str, cursor: usize, names: &Names, analyzer: Analyzer<'_>) -> (usize, Vec<Completion>) {
+    let code = without_commands(text);
+    let (start, mut found) = if let Some(line) = command_line_until(text, &code, cursor) {
+        let word = line.rsplit(' ').next().unwrap_or_default();
+        let choices: Vec<&str> = match line.split_whitespace().collect::<Vec<_>>()[..] {
+            _ if word == line => command_names().collect(),
+            [":ranks", .., "--backend"] | [":ranks", .., "--backend", _] if !word.starts_with('-') => {
+                vec!["mpi", "nccl", "shm"]
+            }
+            [":ranks", ..] => vec!["--backend", "--launcher"],
+            _ => Vec::new(),
+        };
+        let matching = choices.into_iter().filter(|choice| choice.starts_with(word));
+        (cursor - word.len(), matching.map(|text| Completion { text: text.to_owned(), kind: "magic" }).collect())
+    } else {
+        match analyzer(Question::Complete(code.clone(), cursor)) {
+            Some(Answer::Completions(start, found)) if !found.is_empty() && start <= cursor => (start, found),
+            _ => {
+                let start = word_start(&code, cursor);
+                let known = names.after(&code[..start]).filter(|entry| entry.name.starts_with(&code[start..cursor]));
+                (start, known.map(|entry| Completion { text: entry.name.clone(), kind: entry.kind }).collect())
+            }
+        }
+    };
+    found.sort();
+    found.dedup_by(|a, b| a.text == b.text);
+    (start, found)
+}
+
+/// Describes the name at the cursor, or else the function whose brackets it is in.
+pub(crate) fn inspect(text: &str, cursor: usize, names: &Names, analyzer: Analyzer<'_>) -> Option<Forms> {
+    let code = without_commands(text);
+    if let Some(line) = command_line_until(text, &code, cursor) {
+        return help_for(text[cursor - line.len()..].split_whitespace().next()?).map(plain);
+    }
+    let word_end = code[cursor..].find(|c| !is_in_word(c)).map_or(code.len(), |length| cursor + length);
+    let is_name = code[word_start(&code, word_end)..word_end].starts_with(|c: char| !c.is_numeric());
+    let end = if is_name { word_end } else { open_call(&code[..cursor])? };
+    let start = word_start(&code, end);
+    // evcxr finds a method only before a bracket.
+    let bracket = if code[..start].trim_end().ends_with('.') { "(" } else { "" };
+    match analyzer(Question::Describe(format!("{}{bracket}", &code[..end]))) {
+        Some(Answer::Description(forms)) => Some(forms),
+        _ => names.after(&code[..start]).find(|entry| entry.name == code[start..end]).map(|entry| plain(&entry.about)),
+    }
+}
+
+/// Commands become spaces, so that offsets stay. evcxr would carry out a `:dep` that it saw.
+fn without_commands(text: &str) -> String {
+    let lines = marked_lines(text).map(|(line, is_command)| match line.strip_suffix('\n') {
+        _ if !is_command => line.to_owned(),
+        Some(command) => " ".repeat(command.len()) + "\n",
+        None => " ".repeat(line.len()),
+    });
+    lines.collect()
+}
+
+fn command_line_until<'a>(text: &'a str, code: &str, cursor: usize) -> Option<&'a str> {
+    let line = text[..cursor].rsplit('\n').next()?.trim_start();
+    (line.as_bytes() != &code.as_bytes()[cursor - line.len()..cursor]).then_some(line)
+}
+
+fn is_in_word(c: char) -> bool {
+    c.is_alphanumeric() || c == '_'
+}
+
+fn word_start(code: &str, end: usize) -> usize {
+    code[..end].trim_end_matches(is_in_word).len()
+}
+
+/// Where the innermost round bracket that is still open stands.
+fn open_call(code: &str) -> Option<usize> {
+    let mut depth = 0;
+    code.rfind(|c| {
+        depth += i32::from(c == ')') - i32::from(c == '(');
+        depth < 0
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names() -> Names {
+        let variables = [("trainer", "rankbook::prelude::Trainer"), ("état", "i32")];
+        let variables = variables.map(|(name, of)| (name.to_owned(), of.to_owned()));
+        Names::new(variables.into(), [("twice", "fn twice(x: u8) -> u8 { x * 2 }")].into_iter())
+    }
+
+    #[test]
+    fn known_names_complete_with_no_analyzer() {
+        for (text, start, expected) in [
+            (":re", 0, &[":recover", ":restart"][..]),
+            ("// é\n :ranks 2 --backend n", 26, &["nccl"]),
+            (":ranks 2 --l", 9, &["--launcher"]),
+            (":step\nlet a = t", 14, &["trainer", "twice"]),
+            ("ét", 0, &["état"]),
+            ("trainer.ste", 8, &["step", "steps"]),
+            ("Precision::F", 11, &["F16", "F32"]),
+            ("datasets::d", 10, &["digits"]),
+            ("world().all_g", 8, &["all_gather"]),
+            ("Checkp", 0, &["Checkpoints"]),
+            ("overflow_o", 0, &[]),
+        ] {
+            let (from, found) = complete(text, text.len(), &names(), &mut |_| None);
+            assert_eq!(
+                (from, found.iter().map(|found| &*found.text).collect::<Vec<_>>()),
+                (start, expected.into()),
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
+    fn known_names_are_described_with_no_analyzer() {
+        for (before, after, expected) in [
+            (":st", "ep 3", ":step [N]        take N steps"),
+            ("ét", "at + 1", "état: i32"),
+            ("twice((1), ", "", "fn twice(x: u8) -> u8"),
+            ("trainer.run(30", "0)", "pub fn run(&self, steps: u64) -> Result<()>\n\nTakes `steps` more steps"),
+        ] {
+            let forms = inspect(&format!("{before}{after}"), before.len(), &names(), &mut |_| None).unwrap();
+            assert!(forms["text/plain"].starts_with(expected), "{forms:?}");
+        }
+        assert_eq!(inspect("1 + ", 4, &names(), &mut |_| None), None);
+    }
+}

@@ -1,0 +1,63 @@
+//! Finds out whether a `:dep` would change the runtime, before anything is built.
+//!
+//! A crate may turn on a feature of one that the runtime uses, or need a newer version of it. cargo then builds the
+//! runtime again, and cells no longer fit the one that the ranks have loaded.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result, bail};
+use regex::{Captures, Regex};
+
+use super::BuildFolder;
+
+impl BuildFolder {
+    /// Each list has `:dep` lines. evcxr writes its manifest afresh for each cell.
+    pub(super) fn runtime_differs(&self, before: &[String], after: &[String]) -> Result<bool> {
+        let lock_file = self.path().join("Cargo.lock");
+        let locked = fs::read(&lock_file)?;
+        let trees = self.runtime_tree(before).and_then(|before| Ok((before, self.runtime_tree(after)?)));
+        fs::write(lock_file, locked)?;
+        trees.map(|(before, after)| before != after)
+    }
+
+    /// The runtime's crates, each with its version and features.
+    fn runtime_tree(&self, lines: &[String]) -> Result<BTreeSet<String>> {
+        let crates = lines.iter().map(|line| manifest_entry(line)).collect::<Result<BTreeMap<_, _>>>()?;
+        let entries: String = crates.iter().map(|(name, source)| format!("{name} = {source}\n")).collect();
+        fs::write(self.cell_dir().join("Cargo.toml"), self.cell_manifest() + &entries)?;
+        let mut cargo = self.cargo("tree");
+        let output = cargo.args(["--edges=no-dev", "--prefix=depth", "--no-dedupe", "--format= {p} {f}"]).output()?;
+        if !output.status.success() {
+            bail!("{}", String::from_utf8_lossy(&output.stderr).trim());
+        }
+        let tree = String::from_utf8_lossy(&output.stdout);
+        let mut nodes = tree.lines().filter_map(|line| line.split_once(' '));
+        let runtime = nodes.find(|(_, node)| node.starts_with("rankbook-runtime "));
+        let below = nodes.take_while(|(depth, _)| *depth != "1");
+        Ok(runtime.into_iter().chain(below).map(|(_, node)| node.to_owned()).collect())
+    }
+}
+
+/// A crate's name and source, as evcxr reads them from a `:dep` line.
+fn manifest_entry(line: &str) -> Result<(String, String)> {
+    static PATH: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#"path *= *"([^"/][^"]*)""#).expect("it is valid"));
+    static NAME: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#"(?m)^name *= *"([^"]+)""#).expect("it is valid"));
+    let absolute = |path: &str| {
+        let path = std::path::absolute(path).unwrap_or_default();
+        format!("path = {}", serde_json::Value::from(path.to_string_lossy()))
+    };
+    let wanted = line.trim_start_matches(":dep").trim();
+    Ok(match wanted.split_once('=') {
+        Some((name, source)) => {
+            (name.trim().to_owned(), PATH.replace(source, |path: &Captures<'_>| absolute(&path[1])).into_owned())
+        }
+        None if wanted.starts_with(['.', '/']) => {
+            let manifest = fs::read_to_string(format!("{wanted}/Cargo.toml")).unwrap_or_default();
+            let name = NAME.captures(&manifest).with_context(|| format!("{wanted} has no Cargo.toml of a package"))?;
+            (name[1].to_owned(), format!("{{ {} }}", absolute(wanted)))
+        }
+        None => (wanted.to_owned(), "\"*\"".to_owned()),
+    })
+}

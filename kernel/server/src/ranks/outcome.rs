@@ -1,0 +1,46 @@
+//! What came of a task.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use rankbook_events::Shaping;
+use rankbook_wire::{Failure, Stepped, Value};
+
+use super::Loss;
+use crate::compiler::Ran;
+
+#[derive(Default)]
+pub(crate) struct Outcome {
+    pub(crate) failures: Vec<(usize, Failure)>,
+    /// The ranks that were lost during the task, or since the last one.
+    pub(crate) lost: Vec<(usize, Loss)>,
+    pub(crate) values: BTreeMap<usize, Value>,
+    /// By rank.
+    pub(crate) steps: Vec<VecDeque<Stepped>>,
+    pub(crate) memories: BTreeMap<usize, Memory>,
+    pub(crate) unrestored: Vec<String>,
+    /// The variables that evcxr's own check found to have another type.
+    pub(crate) changed_types: Vec<String>,
+    pub(crate) killed_on_request: bool,
+    pub(super) needs_regroup: bool,
+}
+
+/// What one rank wants kept for a replay of a cell.
+#[derive(Clone, Default)]
+pub(crate) struct Memory {
+    pub(crate) memos: Vec<u8>,
+    pub(crate) shapings: Vec<Shaping>,
+}
+
+impl Outcome {
+    pub(crate) fn succeeded(&self) -> bool {
+        self.failures.is_empty() && self.lost.is_empty()
+    }
+
+    pub(crate) fn for_evcxr(&self) -> Ran {
+        match &self.changed_types[..] {
+            [] if self.succeeded() => Ran::Well,
+            [] => Ran::Badly,
+            names => Ran::WithChangedTypes(names.to_vec()),
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! One bar and one plot for each run that trains in a task, however often `run` is called.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use rankbook_events::{Progress, RunId};
+use rankbook_runs::text;
+
+use super::recorder::Recorder;
+use crate::shown::{Sink, Slot, bar};
+
+/// A plot is redrawn after a twentieth of the time so far, within these bounds.
+const PLOT_INTERVALS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(10));
+
+#[derive(Default)]
+pub(super) struct Displays(BTreeMap<RunId, Display>);
+
+struct Display {
+    bar: Slot,
+    plot: Slot,
+    unshown: Option<Progress>,
+    began: Instant,
+    plotted: Instant,
+    is_plot_stale: bool,
+}
+
+impl Displays {
+    pub(super) fn knows(&self, run: RunId) -> bool {
+        self.0.contains_key(&run)
+    }
+
+    pub(super) fn hear(&mut self, progress: Progress) {
+        let now = Instant::now();
+        let display = self.0.entry(progress.run).or_insert_with(|| Display {
+            bar: Slot::default(),
+            plot: Slot::default(),
+            unshown: None,
+            began: now,
+            plotted: now - PLOT_INTERVALS.0,
+            is_plot_stale: true,
+        });
+        (display.unshown, display.is_plot_stale) = (Some(progress), true);
+    }
+
+    /// The last call draws every plot once more, since that is the one which the notebook keeps.
+    pub(super) fn show(&mut self, recorder: &Recorder, is_last: bool, show: Sink<'_>) {
+        for (&run, display) in &mut self.0 {
+            if let Some(progress) = display.unshown.take() {
+                show(display.bar.progress(describe(&progress), progress.step == progress.until));
+            }
+            let interval = (display.began.elapsed() / 20).clamp(PLOT_INTERVALS.0, PLOT_INTERVALS.1);
+            let is_due = is_last || display.is_plot_stale && display.plotted.elapsed() >= interval;
+            if let Some(forms) = is_due.then(|| recorder.plot(run)).flatten() {
+                (display.plotted, display.is_plot_stale) = (Instant::now(), false);
+                show(display.plot.plot(forms));
+            }
+        }
+    }
+}
+
+fn describe(progress: &Progress) -> String {
+    let rate = (progress.step - progress.from) as f64 / (progress.elapsed_us.max(1) as f64 / 1e6);
+    let mut parts = vec![
+        format!(
+            "{} step {}/{}",
+            bar(progress.step - progress.from, progress.until - progress.from),
+            text::count(progress.step),
+            text::count(progress.until)
+        ),
+        format!("{} updates", text::count(progress.updates)),
+        format!("loss {}", text::number(progress.loss)),
+    ];
+    parts.extend(progress.loss_scale.map(|scale| format!("scale {}", text::scale(scale))));
+    parts.push(format!("{rate:.precision$} steps/s", precision = if rate < 10.0 { 2 } else { 0 }));
+    if progress.step < progress.until {
+        let seconds = ((progress.until - progress.step) as f64 / rate) as u64;
+        parts.push(format!("{}:{:02}:{:02} left", seconds / 3600, seconds / 60 % 60, seconds % 60));
+    }
+    parts.join("  ")
+}

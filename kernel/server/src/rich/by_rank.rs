@@ -1,0 +1,133 @@
+//! What each rank has to say: its status, its steps, and the value of a cell.
+
+use std::collections::VecDeque;
+
+use rankbook_events::RankSet;
+use rankbook_runs::text;
+use rankbook_wire::{Status, Stepped, TensorView, Value};
+
+use super::table::Table;
+use crate::shown::{Forms, plain};
+
+/// With more ranks than this, a step shows only the spread of their losses.
+const LOSS_COLUMNS: usize = 8;
+/// How many different values are shown.
+const VALUES: usize = 32;
+
+pub(crate) fn status(ranks: &[Result<Status, String>]) -> String {
+    let mut rows = vec![["rank", "host", "pid", "device", "memory", "step", "now"].map(String::from).to_vec()];
+    rows.extend(ranks.iter().enumerate().map(|(rank, status)| match status {
+        Ok(status) => vec![
+            rank.to_string(),
+            status.host.clone(),
+            status.pid.to_string(),
+            status.device.clone(),
+            text::bytes(status.resident_bytes)
+                + &status.gpu_bytes.map(|bytes| format!(", GPU {}", text::bytes(bytes))).unwrap_or_default(),
+            status.steps.map_or("-".to_owned(), text::count),
+            status.collective.clone().unwrap_or("idle".to_owned()),
+        ],
+        Err(why) => [&rank.to_string(), "-", "-", "-", "-", "-", why].map(String::from).to_vec(),
+    }));
+    text::table("rlrlrrl", &rows)
+}
+
+/// `by_rank` has the last steps of each rank, out of `asked`.
+pub(crate) fn steps(by_rank: &[VecDeque<Stepped>], asked: u64) -> Option<Forms> {
+    let steps = by_rank.iter().max_by_key(|steps| steps.len()).filter(|steps| !steps.is_empty())?;
+    let is_folded = by_rank.len() > LOSS_COLUMNS;
+    let titles: Vec<String> = match is_folded {
+        true => ["lowest loss", "mean loss", "highest loss"].map(String::from).to_vec(),
+        false => (0..by_rank.len()).map(|rank| format!("rank {rank} loss")).collect(),
+    };
+    let alignment = "r".repeat(titles.len() + 2) + "l";
+    let line = |first: String, middle: Vec<String>, last: [String; 2]| [vec![first], middle, last.to_vec()].concat();
+    let mut rows = vec![line("step".to_owned(), titles, ["scale".to_owned(), "update".to_owned()])];
+    rows.extend(steps.iter().map(|step| {
+        let losses = by_rank.iter().map(|own| own.iter().find(|own| own.step == step.step).map(|own| own.loss));
+        let losses = match is_folded {
+            true => spread(losses.enumerate().filter_map(|(rank, loss)| Some((rank, loss?))).collect()),
+            false => losses.map(|loss| loss.map_or("-".to_owned(), text::number)).collect(),
+        };
+        line(text::count(step.step), losses, [scale(step), update(step)])
+    }));
+    let caption = (asked > steps.len() as u64).then(|| format!("The last {} steps:", steps.len()));
+    Some(Table { alignment, rows, caption }.forms())
+}
+
+/// A NaN counts as the highest.
+fn spread(mut losses: Vec<(usize, f32)>) -> Vec<String> {
+    losses.sort_by(|(_, a), (_, b)| a.partial_cmp(b).unwrap_or(a.is_nan().cmp(&b.is_nan())));
+    let mean = losses.iter().map(|(_, loss)| loss).sum::<f32>() / losses.len() as f32;
+    let end = |end: Option<&(usize, f32)>| {
+        end.map_or(String::new(), |(rank, loss)| format!("{} on rank {rank}", text::number(*loss)))
+    };
+    vec![end(losses.first()), text::number(mean), end(losses.last())]
+}
+
+/// Equal values are shown once.
+pub(crate) fn values(by_rank: impl IntoIterator<Item = (usize, Value)>) -> Option<Forms> {
+    let mut groups = RankSet::group(by_rank);
+    let hidden: RankSet = groups.iter().skip(VALUES).flat_map(|(ranks, _)| ranks.iter()).collect();
+    let caption = (!hidden.is_empty()).then(|| format!("The values of {hidden} differ too, and are left out."));
+    groups.truncate(VALUES);
+
+    let tensors = groups.iter().map(|(ranks, value)| match value {
+        Value::Tensor(view) => Some(tensor_row(ranks, view)),
+        Value::Text(_) => None,
+    });
+    if let Some(rows) = tensors.collect::<Option<Vec<_>>>().filter(|rows| !rows.is_empty()) {
+        let titles = ["ranks", "tensor", "min", "mean", "max", "not finite", "values"].map(String::from).to_vec();
+        return Some(Table { alignment: "llrrrrl".to_owned(), rows: [vec![titles], rows].concat(), caption }.forms());
+    }
+    let lines = groups.iter().map(|(ranks, value)| match value {
+        Value::Text(text) if groups.len() == 1 => text.clone(),
+        Value::Text(text) | Value::Tensor(TensorView { values: text, .. }) => format!("[{ranks}] {text}"),
+    });
+    (!groups.is_empty()).then(|| plain(lines.chain(caption).collect::<Vec<_>>().join("\n")))
+}
+
+fn tensor_row(ranks: &RankSet, view: &TensorView) -> Vec<String> {
+    let [min, mean, max] = view.spread.map_or(["-"; 3].map(String::from), |spread| spread.map(text::number));
+    vec![ranks.numbers(), view.kind.clone(), min, mean, max, text::count(view.not_finite), view.values.clone()]
+}
+
+fn scale(step: &Stepped) -> String {
+    match step.scales {
+        (used, next) if used == next => text::scale(used),
+        (used, next) => format!("{} -> {}", text::scale(used), text::scale(next)),
+    }
+}
+
+fn update(step: &Stepped) -> String {
+    step.overflow.as_ref().map_or("applied".to_owned(), |overflow| {
+        format!(
+            "skipped: overflow in {} on {}, {}",
+            overflow.origin,
+            RankSet::from(&overflow.ranks[..]),
+            overflow.tensors_in_brief()
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thousand_ranks_fold() {
+        let text = |forms: Option<Forms>| forms.unwrap().remove("text/plain").unwrap();
+        let of = |value: fn(usize) -> usize| (0..1000).map(move |rank| (rank, Value::Text(value(rank).to_string())));
+        assert_eq!(text(values(of(|rank| rank / 600))), "[ranks 0-599] 0\n[ranks 600-999] 1");
+        let all_differ = text(values(of(|rank| rank)));
+        assert!(all_differ.ends_with("[rank 31] 31\nThe values of ranks 32-999 differ too, and are left out."));
+
+        let loss = |rank| if rank == 7 { -f32::NAN } else { 1000.0 - rank as f32 };
+        let stepped = |rank| Stepped { step: 1, loss: loss(rank), scales: (1.0, 1.0), overflow: None };
+        assert_eq!(
+            text(steps(&(0..1000).map(|rank| [stepped(rank)].into()).collect::<Vec<_>>(), 1)),
+            "step        lowest loss  mean loss   highest loss  scale  update\n   \
+                1  1.000 on rank 999        nan  nan on rank 7      1  applied"
+        );
+    }
+}

@@ -1,0 +1,56 @@
+//! A table as text and as HTML. The HTML sets no colour, so it suits any theme.
+
+use std::fmt::Write;
+
+use rankbook_runs::text;
+
+use crate::shown::{Forms, plain};
+
+pub(super) struct Table {
+    /// `l` or `r` for each column.
+    pub(super) alignment: String,
+    /// The first has the titles. A cell may have several lines.
+    pub(super) rows: Vec<Vec<String>>,
+    pub(super) caption: Option<String>,
+}
+
+impl Table {
+    pub(super) fn forms(&self) -> Forms {
+        let mut forms = plain(self.text());
+        forms.insert("text/html".to_owned(), self.html());
+        forms
+    }
+
+    fn text(&self) -> String {
+        let lines = self.rows.iter().flat_map(|row| {
+            let height = row.iter().map(|cell| cell.lines().count()).max().unwrap_or(0);
+            (0..height)
+                .map(|line| row.iter().map(|cell| cell.lines().nth(line).unwrap_or_default().to_owned()).collect())
+        });
+        let caption = self.caption.as_ref().map(|caption| format!("{caption}\n")).unwrap_or_default();
+        caption + text::table(&self.alignment, &lines.collect::<Vec<_>>()).trim_end()
+    }
+
+    fn html(&self) -> String {
+        let mut html = "<table style=\"margin-left:0\">".to_owned();
+        if let Some(caption) = &self.caption {
+            let _ = write!(html, "<caption style=\"text-align:left\">{}</caption>", escaped(caption));
+        }
+        for (index, row) in self.rows.iter().enumerate() {
+            let (open, tag, close) = if index == 0 { ("<thead>", "th", "</thead>") } else { ("", "td", "") };
+            let _ = write!(html, "{open}<tr>");
+            for (cell, side) in row.iter().zip(self.alignment.chars()) {
+                let side = if side == 'r' { "right" } else { "left" };
+                let font = if index > 0 && cell.starts_with('[') { ";font-family:monospace" } else { "" };
+                let _ =
+                    write!(html, "<{tag} style=\"text-align:{side};white-space:pre{font}\">{}</{tag}>", escaped(cell));
+            }
+            let _ = write!(html, "</tr>{close}");
+        }
+        html + "</table>"
+    }
+}
+
+fn escaped(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+}

@@ -1,0 +1,109 @@
+//! The cells that the present ranks have run, which `:recover` runs again.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rankbook_events::{RunId, Shaping};
+use rankbook_wire::{Replay, Task};
+
+use crate::ranks::Memory;
+use crate::source::Cell;
+
+#[derive(Default)]
+pub(super) struct Journal {
+    /// The functions and types from before the ranks started.
+    pub(super) earlier_definitions: Vec<String>,
+    /// An entry's serial is its place here.
+    pub(super) entries: Vec<Entry>,
+    /// Whether the libraries no longer fit the runtime, or what evcxr believes of the variables.
+    pub(super) needs_compiling: bool,
+}
+
+pub(super) struct Entry {
+    pub(super) number: u64,
+    pub(super) cell: Arc<Cell>,
+    /// The library and its function.
+    pub(super) compiled: (PathBuf, String),
+    pub(super) memories: BTreeMap<usize, Memory>,
+    pub(super) succeeded: bool,
+    /// Whether it could have read trained weights.
+    pub(super) saw_training: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Extent {
+    Whole,
+    /// Up to and with this many shapings.
+    UpTo(usize),
+    NotAtAll,
+}
+
+impl Journal {
+    /// How much of each entry is replayed. One that failed is, only as far as it shaped a trainer that outlived it.
+    pub(super) fn plan(&self) -> Vec<Extent> {
+        let built = |shaping: &Shaping| if let Shaping::Built(id) = shaping { Some(*id) } else { None };
+        let newest = self.entries.iter().flat_map(Entry::shapings).filter_map(built).next_back();
+        let successes = self.entries.iter().filter(|entry| entry.succeeded);
+        let kept: Vec<RunId> = successes.flat_map(Entry::shapings).filter_map(built).chain(newest).collect();
+        let lasts = |(Shaping::Built(id) | Shaping::LossSet(id)): &Shaping| kept.contains(id);
+        let extent = |entry: &Entry| match entry.shapings().iter().rposition(lasts) {
+            _ if entry.succeeded => Extent::Whole,
+            Some(last) => Extent::UpTo(last + 1),
+            None => Extent::NotAtAll,
+        };
+        self.entries.iter().map(extent).collect()
+    }
+}
+
+impl Entry {
+    pub(super) fn replay(&self, serial: usize, extent: Extent, rank: usize) -> Task {
+        // A rank that was lost before or in the cell takes the memos of one that was not.
+        let is_whole = |own: &&Memory| self.succeeded || own.shapings.len() == self.shapings().len();
+        let memory = self.memories.get(&rank).filter(is_whole).or(self.fullest());
+        let memos = memory.map(|memory| memory.memos.clone()).unwrap_or_default();
+        let stop_after = if let Extent::UpTo(count) = extent { Some(count) } else { None };
+        let (library, function) = self.compiled.clone();
+        Task::Cell { library, function, serial: serial as u64, replay: Some(Replay { memos, stop_after }) }
+    }
+
+    fn shapings(&self) -> &[Shaping] {
+        self.fullest().map_or(&[], |memory| &memory.shapings)
+    }
+
+    fn fullest(&self) -> Option<&Memory> {
+        self.memories.values().max_by_key(|memory| (memory.shapings.len(), memory.memos.len()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rankbook_events::Shaping::{Built, LossSet};
+
+    use super::*;
+
+    #[test]
+    fn a_failed_cell_is_replayed_only_for_a_trainer_that_outlived_it() {
+        let [kept, replaced, newest] = [(); 3].map(|()| RunId::random());
+        let entries = [
+            (true, vec![Built(kept)]),
+            (false, vec![]),
+            (false, vec![Built(replaced), LossSet(replaced)]),
+            (false, vec![LossSet(kept), LossSet(replaced)]),
+            (false, vec![LossSet(replaced), Built(newest)]),
+        ];
+        let entry = |(succeeded, shapings)| Entry {
+            number: 0,
+            cell: Arc::new(Cell::new(String::new())),
+            compiled: Default::default(),
+            memories: [(0, Memory::default()), (1, Memory { memos: Vec::new(), shapings })].into(),
+            succeeded,
+            saw_training: false,
+        };
+        let journal = Journal { entries: entries.map(entry).into(), ..Journal::default() };
+        assert_eq!(
+            journal.plan(),
+            [Extent::Whole, Extent::NotAtAll, Extent::NotAtAll, Extent::UpTo(1), Extent::UpTo(2)]
+        );
+    }
+}

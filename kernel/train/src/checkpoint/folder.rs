@@ -1,0 +1,170 @@
+//! The files of one checkpoint.
+//!
+//! Invariant: the manifest appears last, by rename, once all that it lists is on the disk.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::hash::Hasher;
+use std::io::{BufRead, BufReader, ErrorKind};
+use std::path::Path;
+
+use candle_core::{DType, Device, Error, safetensors};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use twox_hash::XxHash64;
+
+use super::{Facts, Snapshot};
+use crate::params::Tensors;
+use crate::{Result, refuse};
+
+const FORMAT: &str = "rankbook-checkpoint";
+const VERSION: u64 = 1;
+const MANIFEST: &str = "manifest.json";
+const STATE: &str = "state.json";
+const STRATEGY: &str = "strategy.json";
+const TENSOR_FILES: [&str; 2] = ["model", "optimizer"];
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    format: String,
+    version: u64,
+    integrated: bool,
+    files: Seals,
+}
+
+/// By the name of the file.
+pub(super) type Seals = BTreeMap<String, Seal>;
+
+#[derive(PartialEq, Serialize, Deserialize)]
+pub(super) struct Seal {
+    bytes: u64,
+    xxh64: String,
+}
+
+pub(super) enum Unreadable {
+    NotWhole(Error),
+    NewerVersion(Error),
+}
+
+/// The first files of a checkpoint, so that even one that is cut short shows whose it is.
+pub(super) fn write_descriptions(folder: &Path, snapshot: &Snapshot) -> Result<Seals> {
+    let ranks = snapshot.facts.ranks;
+    let layouts = snapshot.masters.iter().map(|(name, master)| {
+        let split = vec![Value::Null; master.rank()];
+        let layout =
+            json!({ "shape": master.dims(), "device_matrix": [ranks], "split": split, "fields": null, "owner": null });
+        (name, layout)
+    });
+    write_json(&folder.join(STATE), &snapshot.facts)?;
+    write_json(&folder.join(STRATEGY), &json!({ "ranks": ranks, "parameters": layouts.collect::<BTreeMap<_, _>>() }))?;
+    [STATE, STRATEGY].into_iter().map(|name| Ok((name.to_owned(), seal_of(&folder.join(name))?))).collect()
+}
+
+/// `rank` is `None` in an integrated checkpoint.
+pub(super) fn write_tensors(folder: &Path, snapshot: &Snapshot, rank: Option<usize>) -> Result<Seals> {
+    let write = |(stem, tensors)| {
+        let name = tensor_file(stem, rank);
+        let path = folder.join(&name);
+        safetensors::save(tensors, &path)?;
+        File::open(&path)?.sync_all()?;
+        Ok((name, seal_of(&path)?))
+    };
+    TENSOR_FILES.into_iter().zip([&snapshot.masters, &snapshot.moments]).map(write).collect()
+}
+
+pub(super) fn write_manifest(folder: &Path, files: Seals, integrated: bool) -> Result<()> {
+    let partial = folder.join(MANIFEST).with_extension("partial");
+    write_json(&partial, &Manifest { format: FORMAT.to_owned(), version: VERSION, integrated, files })?;
+    fs::rename(partial, folder.join(MANIFEST))?;
+    // An older checkpoint is deleted next, so both new names must be on the disk first.
+    Ok(folder.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all())?)
+}
+
+/// A deletion that is cut short must not leave what passes for a whole checkpoint.
+pub(super) fn delete(folder: &Path) -> std::io::Result<()> {
+    let _ = fs::remove_file(folder.join(MANIFEST));
+    fs::remove_dir_all(folder)
+}
+
+pub(super) fn has_manifest(folder: &Path) -> bool {
+    folder.join(MANIFEST).exists()
+}
+
+pub(super) fn lineage_of(folder: &Path) -> Option<String> {
+    Some(read_json::<Value>(folder, STATE).ok()?["lineage"].as_str()?.to_owned())
+}
+
+pub(super) fn read(folder: &Path) -> Result<Snapshot, Unreadable> {
+    let manifest: Value = read_json(folder, MANIFEST).map_err(Unreadable::NotWhole)?;
+    match manifest["version"].as_u64().filter(|_| manifest["format"] == FORMAT) {
+        Some(VERSION) => read_listed(folder).map_err(Unreadable::NotWhole),
+        Some(found @ 2..) => Err(Unreadable::NewerVersion(Error::Msg(format!(
+            "{} is a checkpoint of version {found}, but this rankbook reads only up to version {VERSION}\n\
+             help: upgrade rankbook",
+            folder.display()
+        )))),
+        _ => Err(Unreadable::NotWhole(Error::Msg(format!("its {MANIFEST} is not rankbook's")))),
+    }
+}
+
+fn read_listed(folder: &Path) -> Result<Snapshot> {
+    let Manifest { integrated, files, .. } = read_json(folder, MANIFEST)?;
+    // Every rank holds every parameter whole, so the first rank's files have it all.
+    let [masters, moments] = TENSOR_FILES.map(|stem| tensor_file(stem, (!integrated).then_some(0)));
+    if let Some(name) = [STATE, STRATEGY, &masters, &moments].into_iter().find(|name| !files.contains_key(*name)) {
+        refuse!("its {MANIFEST} does not list {name}");
+    }
+    for (name, listed) in &files {
+        match seal_of(&folder.join(name)) {
+            Err(error) => refuse!("{}", absence(name, &error)),
+            Ok(found) if found.bytes != listed.bytes => {
+                refuse!("{name} has {} bytes, where {} were written", found.bytes, listed.bytes)
+            }
+            Ok(found) if found != *listed => refuse!("{name} does not match its checksum"),
+            Ok(_) => {}
+        }
+    }
+    let facts: Facts = read_json(folder, STATE)?;
+    Ok(Snapshot { facts, masters: read_tensors(folder, &masters)?, moments: read_tensors(folder, &moments)? })
+}
+
+fn read_tensors(folder: &Path, name: &str) -> Result<Tensors> {
+    let tensors = safetensors::load(folder.join(name), &Device::Cpu)?;
+    if tensors.values().any(|tensor| tensor.dtype() != DType::F32) {
+        refuse!("{name} holds a tensor that is not f32");
+    }
+    Ok(tensors)
+}
+
+fn tensor_file(stem: &str, rank: Option<usize>) -> String {
+    format!("{stem}{}.safetensors", rank.map(|rank| format!("-rank-{rank}")).unwrap_or_default())
+}
+
+fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    fs::write(path, serde_json::to_string_pretty(value).map_err(Error::wrap)? + "\n")?;
+    Ok(File::open(path)?.sync_all()?)
+}
+
+fn read_json<T: serde::de::DeserializeOwned>(folder: &Path, name: &str) -> Result<T> {
+    let bytes = fs::read(folder.join(name)).or_else(|error| refuse!("{}", absence(name, &error)))?;
+    serde_json::from_slice(&bytes).or_else(|error| refuse!("its {name} is damaged ({error})"))
+}
+
+fn absence(name: &str, error: &std::io::Error) -> String {
+    match error.kind() {
+        ErrorKind::NotFound => format!("it has no {name}"),
+        _ => format!("its {name} cannot be read ({error})"),
+    }
+}
+
+fn seal_of(path: &Path) -> std::io::Result<Seal> {
+    let mut file = BufReader::with_capacity(1 << 20, File::open(path)?);
+    let (mut hasher, mut bytes) = (XxHash64::with_seed(0), 0);
+    while let piece @ [_, ..] = file.fill_buf()? {
+        let length = piece.len();
+        hasher.write(piece);
+        file.consume(length);
+        bytes += length as u64;
+    }
+    Ok(Seal { bytes, xxh64: format!("{:016x}", hasher.finish()) })
+}

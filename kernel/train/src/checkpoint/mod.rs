@@ -1,0 +1,86 @@
+//! Checkpoints. `docs/checkpoints.md` gives their format.
+//!
+//! Invariant: a checkpoint is deleted only after a newer one of its own lineage is whole.
+
+mod folder;
+mod saver;
+mod shelf;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+pub(crate) use saver::{Saver, save_once};
+use serde::{Deserialize, Serialize};
+pub(crate) use shelf::read_newest;
+
+use crate::loss_scale::ScaleState;
+use crate::params::Tensors;
+
+/// Where and how often a trainer saves its state.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Checkpoints {
+    dir: PathBuf,
+    every: Option<u64>,
+    keep: usize,
+    integrated: bool,
+}
+
+impl Checkpoints {
+    /// Saves into folders under `dir`, once an epoch, and keeps the newest 5.
+    pub fn new(dir: impl AsRef<Path>) -> Self {
+        Self { dir: dir.as_ref().to_owned(), every: None, keep: 5, integrated: true }
+    }
+
+    /// Saves after each step whose number this divides.
+    pub fn every(self, steps: u64) -> Self {
+        Self { every: Some(steps), ..self }
+    }
+
+    /// Keeps this many. Those of an unrelated run in the same folder are never deleted.
+    pub fn keep(self, count: usize) -> Self {
+        Self { keep: count, ..self }
+    }
+
+    /// By default rank 0 writes whole tensors. With `false` each rank writes what it holds, so all must see the folder.
+    pub fn integrated(self, integrated: bool) -> Self {
+        Self { integrated, ..self }
+    }
+}
+
+/// All that a run's future depends on.
+pub(crate) struct Snapshot {
+    pub(crate) facts: Facts,
+    pub(crate) masters: Tensors,
+    pub(crate) moments: Tensors,
+}
+
+/// A snapshot without its tensors. It is a checkpoint's `state.json`, so no field may change within a version.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Facts {
+    pub(crate) run: String,
+    pub(crate) lineage: String,
+    pub(crate) ranks: usize,
+    pub(crate) steps: u64,
+    pub(crate) updates: u64,
+    #[serde(with = "as_text")]
+    pub(crate) lr: f64,
+    /// Only a dynamic scale is state.
+    pub(crate) loss_scale: Option<ScaleState>,
+    pub(crate) optimizer: String,
+    /// Among them are the seeds and the batch size, which with `steps` give the place in the data.
+    pub(crate) settings: BTreeMap<String, String>,
+}
+
+/// serde_json may read a number back with another last bit.
+mod as_text {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub(super) fn serialize<S: Serializer>(value: &f64, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&value.to_string())
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    }
+}

@@ -1,0 +1,135 @@
+//! Writes a run's checkpoints as they fall due.
+//!
+//! Invariant: a disk that fails never fails a step. The user is told, and the next checkpoint is tried.
+
+use std::cell::Cell;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fmt, fs};
+
+use candle_core::Error;
+use rankbook_events::{RankSet, RunId};
+
+use super::{Checkpoints, Snapshot, folder, shelf};
+use crate::context::Context;
+use crate::group::Group;
+use crate::{Result, refuse};
+
+pub(crate) struct Saver {
+    /// Absolute, since a cell may change the working folder.
+    dir: PathBuf,
+    every: u64,
+    keep: usize,
+    integrated: bool,
+    is_failing: Cell<bool>,
+}
+
+impl Checkpoints {
+    pub(crate) fn saver(self, steps_per_epoch: u64) -> Result<Saver> {
+        let Self { dir, every, keep, integrated } = self;
+        if every == Some(0) || keep == 0 {
+            refuse!("Checkpoints: {} is 0, but it must be at least 1", if keep == 0 { "keep" } else { "every" });
+        }
+        let dir = std::path::absolute(&dir).or_else(|error| refuse!("Checkpoints: {dir:?} is no folder: {error}"))?;
+        Ok(Saver { dir, every: every.unwrap_or(steps_per_epoch), keep, integrated, is_failing: Cell::new(false) })
+    }
+}
+
+impl Saver {
+    pub(crate) fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub(crate) fn is_due(&self, step: u64) -> bool {
+        step.is_multiple_of(self.every)
+    }
+
+    /// Finds out now, and not after an epoch, whether the folder will do.
+    #[track_caller]
+    pub(crate) fn check_folder(&self, world: &Group) -> Result<()> {
+        let dir = self.dir.display();
+        let name = world.ask_first(|| {
+            let name = format!(".probe-{}", RunId::random());
+            match fs::create_dir_all(&self.dir).and_then(|()| fs::write(self.dir.join(&name), "")) {
+                Ok(()) => Ok(name),
+                Err(error) => refuse!("cannot write checkpoints into {dir}: {error}\nhelp: name another folder"),
+            }
+        })?;
+        let sightings = world.gather(&(self.integrated || self.dir.join(&name).exists()));
+        let _ = fs::remove_file(self.dir.join(name));
+        let blind: RankSet =
+            sightings?.into_iter().enumerate().filter(|(_, sees)| !sees).map(|(rank, _)| rank).collect();
+        if !blind.is_empty() {
+            refuse!(
+                "{dir} is another folder on {blind} than on rank 0\n\
+                 help: name one that all hosts share, or leave out .integrated(false)"
+            );
+        }
+        Ok(())
+    }
+
+    /// It fails only if a collective does.
+    pub(crate) fn save(&self, context: &Arc<Context>, snapshot: &Snapshot) -> Result<()> {
+        let saved = match self.integrated {
+            true if context.rank() > 0 => return Ok(()),
+            true => save_once(&self.dir, snapshot).map(drop),
+            false => self.save_by_rank(&Group::world_of(context).on_behalf_of("trainer.step"), snapshot)?,
+        };
+        if context.rank() > 0 {
+            return Ok(());
+        }
+        let (step, dir) = (snapshot.facts.steps, self.dir.display());
+        let pruned = saved.and_then(|()| Ok(shelf::prune(&self.dir, &snapshot.facts.lineage, self.keep)?));
+        match (self.is_failing.replace(pruned.is_err()), pruned) {
+            (false, Err(error)) => context.notice(format!(
+                "warning: the checkpoint of step {step} failed in {dir}: {error}\n\
+                 The older ones are kept. Training goes on, and so do the attempts."
+            )),
+            (true, Ok(())) => context.notice(format!("Checkpoints work again, from step {step}.")),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The inner result is the disk's.
+    fn save_by_rank(&self, world: &Group, snapshot: &Snapshot) -> Result<Result<()>> {
+        let as_text = |error: Error| error.to_string();
+        let begun = world.ask_first(|| Ok(begin(&self.dir, snapshot).map_err(as_text)))?;
+        let (folder, mut seals) = match begun {
+            Ok(begun) => begun,
+            Err(why) => return Ok(Err(Error::Msg(why))),
+        };
+        let parts = world.gather(&folder::write_tensors(&folder, snapshot, Some(world.rank())).map_err(as_text))?;
+        if world.rank() > 0 {
+            return Ok(Ok(()));
+        }
+        let written = parts.into_iter().enumerate().try_for_each(|(rank, part)| {
+            part.map(|part| seals.extend(part)).or_else(|why| refuse!("on rank {rank}: {why}"))
+        });
+        Ok(or_deleted(&folder, written.and_then(|()| folder::write_manifest(&folder, seals, false))))
+    }
+}
+
+impl fmt::Display for Saver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let writers = if self.integrated { "integrated" } else { "per rank" };
+        write!(f, "every {} steps, keep {}, {writers}", self.every, self.keep)
+    }
+}
+
+/// Writes an integrated checkpoint under `dir`, and gives its folder.
+pub(crate) fn save_once(dir: &Path, snapshot: &Snapshot) -> Result<PathBuf> {
+    let (folder, mut seals) = begin(dir, snapshot)?;
+    let written = folder::write_tensors(&folder, snapshot, None).map(|tensors| seals.extend(tensors));
+    or_deleted(&folder, written.and_then(|()| folder::write_manifest(&folder, seals, true))).map(|()| folder)
+}
+
+fn begin(dir: &Path, snapshot: &Snapshot) -> Result<(PathBuf, folder::Seals)> {
+    let folder = shelf::make_folder(dir, snapshot.facts.steps)?;
+    or_deleted(&folder, folder::write_descriptions(&folder, snapshot)).map(|seals| (folder, seals))
+}
+
+/// What a failed save has written would only fill the disk further.
+fn or_deleted<T>(folder: &Path, written: Result<T>) -> Result<T> {
+    written.inspect_err(|_| drop(folder::delete(folder)))
+}

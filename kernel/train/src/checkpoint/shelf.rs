@@ -1,0 +1,73 @@
+//! The checkpoints in one folder, which are named `SEQUENCE-step-STEP`.
+//!
+//! The newest has the highest sequence, not the highest step, since a run may begin again where another has been.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use super::Snapshot;
+use super::folder::{self, Unreadable};
+use crate::{Result, refuse};
+
+/// The newest first.
+fn list(dir: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
+    let numbered = |path: PathBuf| {
+        let (sequence, step) = path.file_name()?.to_str()?.split_once("-step-")?;
+        step.parse::<u64>().ok()?;
+        Some((sequence.parse().ok()?, path))
+    };
+    let mut all: Vec<_> = fs::read_dir(dir)?.flatten().filter_map(|entry| numbered(entry.path())).collect();
+    all.sort_by(|a, b| b.cmp(a));
+    Ok(all)
+}
+
+pub(super) fn make_folder(dir: &Path, step: u64) -> io::Result<PathBuf> {
+    fs::create_dir_all(dir)?;
+    loop {
+        let sequence = list(dir)?.first().map_or(0, |(sequence, _)| *sequence).checked_add(1);
+        let folder = dir.join(format!("{:06}-step-{step}", sequence.ok_or(ErrorKind::InvalidFilename)?));
+        match fs::create_dir(&folder) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            made => return made.map(|()| folder),
+        }
+    }
+}
+
+/// Deletes this lineage's checkpoints beyond the newest `keep`, and those that were cut short.
+pub(super) fn prune(dir: &Path, lineage: &str, keep: usize) -> io::Result<()> {
+    let all = list(dir)?.into_iter().map(|(_, folder)| folder);
+    let own = all.filter(|folder| folder::lineage_of(folder).is_some_and(|its| its == lineage));
+    let (whole, cut_short): (Vec<_>, Vec<_>) = own.partition(|folder| folder::has_manifest(folder));
+    whole.iter().skip(keep).chain(&cut_short).try_for_each(|old| folder::delete(old))
+}
+
+/// The newest whole checkpoint, of `lineage` if one is given. `dir` may also be one checkpoint's own folder.
+pub(crate) fn read_newest(dir: &Path, lineage: Option<&str>, warn: &dyn Fn(String)) -> Result<(PathBuf, Snapshot)> {
+    let mut candidates: Vec<PathBuf> = match list(dir) {
+        _ if folder::has_manifest(dir) => vec![dir.to_owned()],
+        Ok(all) => all.into_iter().map(|(_, folder)| folder).collect(),
+        Err(error) => refuse!(
+            "cannot read checkpoints in {}: {error}\nhelp: name the folder that Checkpoints::new was given",
+            dir.display()
+        ),
+    };
+    candidates.retain(|folder| lineage.zip(folder::lineage_of(folder)).is_none_or(|(wanted, its)| wanted == its));
+    let mut passed_over = Vec::new();
+    for candidate in candidates {
+        match folder::read(&candidate) {
+            Ok(snapshot) => {
+                passed_over.into_iter().for_each(|flaw| warn(format!("warning: passed over {flaw}")));
+                return Ok((candidate, snapshot));
+            }
+            Err(Unreadable::NotWhole(why)) => passed_over.push(format!("{}: {why}", candidate.display())),
+            Err(Unreadable::NewerVersion(error)) => return Err(error),
+        }
+    }
+    refuse!(
+        "there is no whole checkpoint{} in {}{}",
+        if lineage.is_some() { " of this run" } else { "" },
+        dir.display(),
+        passed_over.iter().map(|flaw| format!("\n  {flaw}")).collect::<String>()
+    )
+}

@@ -1,0 +1,73 @@
+//! The parameters and trainers that the cells' thread has made, for as long as they live.
+
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
+
+use super::journal;
+use crate::params::{Params, WeakParams};
+use crate::trainer::Run;
+
+/// A cell's serial, and how many `Params` that cell had made before. A replay gives the same on the same rank.
+pub(crate) type Birth = (u64, u64);
+
+struct Registered {
+    params: WeakParams,
+    birth: Birth,
+    /// Its birth on each rank, once a trainer has found the ranks' copies to be replicas.
+    replicas: Option<Vec<Option<Birth>>>,
+}
+
+thread_local! {
+    static PARAMS: RefCell<Vec<Registered>> = const { RefCell::new(Vec::new()) };
+    static RUNS: RefCell<Vec<Weak<Run>>> = const { RefCell::new(Vec::new()) };
+}
+
+pub(crate) fn add_params(params: WeakParams) {
+    let Some(birth) = journal::next_birth() else { return };
+    PARAMS.with_borrow_mut(|all| {
+        all.retain(|known| known.params.upgrade().is_some());
+        all.push(Registered { params, birth, replicas: None });
+    });
+}
+
+pub(crate) fn add_run(run: &Rc<Run>) {
+    RUNS.with_borrow_mut(|all| {
+        all.retain(|known| known.strong_count() > 0);
+        all.push(Rc::downgrade(run));
+    });
+}
+
+pub(crate) fn birth_of(params: &Params) -> Option<Birth> {
+    with_entry(params, |entry| entry.birth)
+}
+
+pub(crate) fn note_trained(params: &Params, births: Vec<Option<Birth>>) {
+    with_entry(params, |entry| entry.replicas = Some(births));
+}
+
+pub(super) fn born(birth: Birth) -> Option<Params> {
+    PARAMS.with_borrow(|all| all.iter().find(|known| known.birth == birth)?.params.upgrade())
+}
+
+/// The parameters that have had a trainer, with their births by rank.
+pub(super) fn replicas() -> Vec<(Params, Vec<Option<Birth>>)> {
+    let mut found: Vec<_> = PARAMS
+        .with_borrow(|all| all.iter().filter_map(|known| known.params.upgrade().zip(known.replicas.clone())).collect());
+    // Those that another thread made are known only through their trainers.
+    for run in runs() {
+        if !found.iter().any(|(params, _)| params.is(&run.params)) {
+            found.push((run.params.clone(), Vec::new()));
+        }
+    }
+    found
+}
+
+/// The oldest first.
+pub(super) fn runs() -> Vec<Rc<Run>> {
+    RUNS.with_borrow(|all| all.iter().filter_map(Weak::upgrade).collect())
+}
+
+fn with_entry<T>(params: &Params, act: impl FnOnce(&mut Registered) -> T) -> Option<T> {
+    let is_wanted = |known: &&mut Registered| known.params.upgrade().is_some_and(|known| known.is(params));
+    PARAMS.with_borrow_mut(|all| all.iter_mut().find(is_wanted).map(act))
+}

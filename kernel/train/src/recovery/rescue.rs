@@ -1,0 +1,92 @@
+//! A survivor's state as a series of small parts, which the kernel keeps without reading them.
+
+use candle_core::{Device, Error, Tensor};
+use rankbook_events::RunId;
+use serde::{Deserialize, Serialize};
+
+use super::registry::{self, Birth};
+use crate::Result;
+use crate::checkpoint::Facts;
+use crate::context::{Cause, Context};
+use crate::params::Kind;
+
+const PART_BYTES: usize = 1 << 20;
+
+/// For each model: `Model`, its masters, for each of its trainers the moments and then `Trainer`, and `End`.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Piece {
+    Model {
+        births: Vec<Option<Birth>>,
+        trainers: Vec<RunId>,
+    },
+    /// A stretch of the tensor that the next `Master` or `Moment` names.
+    Values(Vec<f32>),
+    Master {
+        name: String,
+        shape: Vec<usize>,
+        working: String,
+        kind: Kind,
+    },
+    Moment {
+        name: String,
+        shape: Vec<usize>,
+    },
+    Trainer {
+        id: RunId,
+        name: String,
+        facts: Facts,
+    },
+    End,
+}
+
+/// Gives `send` the state of every trainer, and of all parameters that have had one.
+pub fn rescue(send: &mut dyn FnMut(Vec<u8>)) -> Result<()> {
+    let mut packer = Packer { part: Vec::new(), send };
+    for (params, births) in registry::replicas() {
+        let runs: Vec<_> = registry::runs().into_iter().filter(|run| run.params.is(&params)).collect();
+        packer.add(&Piece::Model { births, trainers: runs.iter().map(|run| run.first_id).collect() })?;
+        for (parameter, kind) in params.with_kinds() {
+            packer.add_values(&parameter.master)?;
+            let (shape, working) = (parameter.dims().to_vec(), parameter.working.dtype().as_str().to_owned());
+            packer.add(&Piece::Master { name: parameter.name, shape, working, kind })?;
+        }
+        for run in runs.iter().filter(|run| !run.is_dormant()) {
+            for (name, moment) in run.moments()? {
+                packer.add_values(&moment.flatten_all()?)?;
+                packer.add(&Piece::Moment { name, shape: moment.dims().to_vec() })?;
+            }
+            packer.add(&Piece::Trainer { id: run.first_id, name: run.name().to_owned(), facts: run.facts() })?;
+        }
+        packer.add(&Piece::End)?;
+    }
+    (packer.send)(packer.part);
+    Ok(())
+}
+
+struct Packer<'a> {
+    part: Vec<u8>,
+    send: &'a mut dyn FnMut(Vec<u8>),
+}
+
+impl Packer<'_> {
+    fn add(&mut self, piece: &Piece) -> Result<()> {
+        self.part = postcard::to_extend(piece, std::mem::take(&mut self.part)).map_err(Error::wrap)?;
+        if self.part.len() >= PART_BYTES {
+            (self.send)(std::mem::take(&mut self.part));
+        }
+        Ok(())
+    }
+
+    fn add_values(&mut self, flat: &Tensor) -> Result<()> {
+        let (context, stretch) = (Context::current(), PART_BYTES / size_of::<f32>());
+        // candle copies all of a view's storage from a GPU, so it is copied once.
+        let flat = flat.to_device(&Device::Cpu)?;
+        for start in (0..flat.elem_count()).step_by(stretch) {
+            if context.wants_stop() {
+                return Err(context.raise(Cause::Interrupted, "interrupted as it saved its state".to_owned()));
+            }
+            self.add(&Piece::Values(flat.narrow(0, start, stretch.min(flat.elem_count() - start))?.to_vec1()?))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,130 @@
+//! Puts a survivor's state into the parameters and trainers that a replay has rebuilt.
+//!
+//! Invariant: nothing that was rescued is dropped. What finds no place is written to a file, and the user is told.
+
+use candle_core::{DType, Device, Error, Tensor};
+use rankbook_events::RunId;
+
+use super::registry;
+use super::rescue::Piece;
+use crate::checkpoint::{Facts, Snapshot, save_once};
+use crate::context::Context;
+use crate::group::Group;
+use crate::params::{Params, Precision, Tensors};
+use crate::{Result, refuse};
+
+/// In rank 0's working folder.
+const STRAYS: &str = "rankbook-recovered";
+
+/// Every rank must give it the same parts, and then finish it.
+#[derive(Default)]
+pub struct Restorer {
+    /// The model that is arriving, and whether its weights have a place.
+    model: Option<(Params, bool)>,
+    values: Vec<f32>,
+    moments: Tensors,
+    has_survivor: bool,
+    /// What could not be restored.
+    losses: Vec<String>,
+}
+
+impl Restorer {
+    pub fn take_part(&mut self, mut part: &[u8]) -> Result<()> {
+        self.has_survivor = true;
+        while !part.is_empty() {
+            let (piece, rest) = postcard::take_from_bytes(part).map_err(Error::wrap)?;
+            self.take(piece)?;
+            part = rest;
+        }
+        Ok(())
+    }
+
+    /// With no survivor, trainers go on from their checkpoints. It gives a line for each thing that is not restored.
+    pub fn finish(mut self) -> Result<Vec<String>> {
+        let runs = registry::runs();
+        // Beside a survivor's, an older trainer that is still dormant is one that the notebook no longer has.
+        let wanted = &runs[if self.has_survivor { runs.len().saturating_sub(1) } else { 0 }..];
+        for run in wanted.iter().filter(|run| run.is_dormant()) {
+            run.set_counts((0, 0));
+            if self.has_survivor {
+                run.begin_new_run(&world())?;
+            } else if let Err(why) = run.resume_from_own() {
+                run.begin_new_run(&world())?;
+                self.losses.push(format!("{} is back at step 0, because no rank survived and {why}", run.name()));
+            }
+        }
+        Ok(self.losses)
+    }
+
+    fn take(&mut self, piece: Piece) -> Result<()> {
+        let context = Context::current();
+        match piece {
+            Piece::Values(values) => self.values.extend(values),
+            Piece::Model { births, trainers } => {
+                let trained = registry::runs().into_iter().find(|run| trainers.contains(&run.first_id));
+                let born = || registry::born((*births.get(context.rank()).or(births.first())?)?);
+                let held = trained.map(|run| run.params.clone()).or_else(born);
+                held.iter().for_each(|params| registry::note_trained(params, births.clone()));
+                let stray = || (Params::unregistered(Precision::F32, 0, Device::Cpu), false);
+                self.model = Some(held.map_or_else(stray, |params| (params, true)));
+            }
+            Piece::Master { name, shape, working, kind } => {
+                let (master, working) = (self.tensor(shape)?, working.parse::<DType>().map_err(Error::wrap)?);
+                match self.model()? {
+                    (_, false) if context.rank() > 0 => {}
+                    (params, _) => params.adopt(&name, &master, working, kind)?,
+                }
+            }
+            Piece::Moment { name, shape } => {
+                let moment = self.tensor(shape)?;
+                self.moments.insert(name, moment);
+            }
+            Piece::Trainer { id, name, facts } => self.restore_trainer(id, &name, facts)?,
+            Piece::End => {
+                if let Some((params, false)) = self.model.take() {
+                    let file = world().ask_first(|| {
+                        let file = std::path::absolute(STRAYS)?.join(format!("{}.safetensors", RunId::random()));
+                        std::fs::create_dir_all(STRAYS)?;
+                        params.save(&file).map(|()| file)
+                    })?;
+                    self.losses.push(format!("a Params was not made again; params.load({file:?})? gives its weights"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn restore_trainer(&mut self, id: RunId, name: &str, facts: Facts) -> Result<()> {
+        let (moments, step) = (std::mem::take(&mut self.moments), facts.steps);
+        if let Some(run) = registry::runs().into_iter().find(|run| run.first_id == id) {
+            let moments = run.arrange_moments(moments)?;
+            run.begin_new_run(&world())?;
+            run.continue_from(&facts, moments);
+            Context::current().notice(format!("{name} goes on after step {step}."));
+            return Ok(());
+        }
+        let snapshot = Snapshot { facts, masters: self.model()?.0.masters()?, moments };
+        let folder = world().ask_first(|| save_once(&std::path::absolute(STRAYS)?, &snapshot))?;
+        self.losses.push(format!(
+            "{name} was not built again; once it is, trainer.resume({folder:?})? goes on after step {step}"
+        ));
+        // The checkpoint has the weights.
+        self.model.iter_mut().for_each(|(_, is_held)| *is_held = true);
+        Ok(())
+    }
+
+    fn model(&self) -> Result<&(Params, bool)> {
+        match &self.model {
+            Some(model) => Ok(model),
+            None => refuse!("the saved state is out of order"),
+        }
+    }
+
+    fn tensor(&mut self, shape: Vec<usize>) -> Result<Tensor> {
+        Tensor::from_vec(std::mem::take(&mut self.values), shape, &Device::Cpu)
+    }
+}
+
+fn world() -> Group {
+    Group::world_of(&Context::current()).on_behalf_of(":recover")
+}

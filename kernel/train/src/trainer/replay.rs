@@ -1,0 +1,65 @@
+//! A trainer in a replay, where steps are only counted, and at the end of one.
+
+use rankbook_events::RunId;
+
+use super::{Run, StepOutcome};
+use crate::Result;
+use crate::context::Cause;
+use crate::group::Group;
+
+impl Run {
+    /// Its steps and updates.
+    pub(crate) fn counts(&self) -> (u64, u64) {
+        let state = self.state.borrow();
+        (state.steps, state.updates)
+    }
+
+    pub(crate) fn set_counts(&self, counts: (u64, u64)) {
+        let state = &mut *self.state.borrow_mut();
+        (state.steps, state.updates) = counts;
+    }
+
+    /// For steps of which the journal knows nothing.
+    #[track_caller]
+    pub(super) fn count_steps(&self, count: u64) -> Result<()> {
+        if self.context.wants_stop() {
+            return Err(self.context.raise(Cause::Interrupted, "interrupted in the replay".to_owned()));
+        }
+        let (steps, updates) = self.counts();
+        self.set_counts((steps.saturating_add(count), updates.saturating_add(count)));
+        Ok(())
+    }
+
+    #[track_caller]
+    pub(super) fn count_step(&self) -> Result<StepOutcome> {
+        self.count_steps(1)?;
+        let state = self.state.borrow();
+        Ok(StepOutcome {
+            step: state.steps,
+            loss: f64::NAN,
+            mean_loss: f64::NAN,
+            grad_norm: f64::NAN,
+            loss_scale: state.scale.scale.into(),
+            next_loss_scale: state.scale.scale.into(),
+            skipped: false,
+            overflow_ranks: Vec::new(),
+            overflow: None,
+            stop: false,
+        })
+    }
+
+    /// Every rank must call it.
+    pub(crate) fn begin_new_run(&self, world: &Group) -> Result<()> {
+        self.recording.begin(world.ask_first(|| Ok(RunId::random()))?);
+        Ok(())
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.settings.name
+    }
+
+    /// Whether a replay built it, and it has not been given a run since.
+    pub(crate) fn is_dormant(&self) -> bool {
+        !self.recording.has_begun()
+    }
+}

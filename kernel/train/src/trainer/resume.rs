@@ -1,0 +1,119 @@
+//! A trainer's checkpoints: saving them between steps, and going on from one.
+
+use std::path::{Path, PathBuf};
+
+use candle_core::{DType, Device, Error, Tensor};
+use serde::{Deserialize, Serialize};
+
+use super::{Run, Trainer};
+use crate::checkpoint::{self, Facts, Snapshot};
+use crate::group::Group;
+use crate::params::{Shapes, Tensors, shapes_of};
+use crate::recovery::journal::{self, Call, Entered};
+use crate::{Result, refuse};
+
+/// A checkpoint without its numbers. Only rank 0 reads the files, so no disk need be shared.
+#[derive(Serialize, Deserialize)]
+struct Outline {
+    folder: String,
+    facts: Facts,
+    masters: Shapes,
+    moments: Shapes,
+}
+
+impl Trainer {
+    /// Goes on from the newest whole checkpoint in `dir`, whose run becomes this one's parent. Every rank must call it.
+    ///
+    /// It needs the same parameters and kind of optimizer. On an error nothing has changed.
+    #[track_caller]
+    pub fn resume(&self, dir: impl AsRef<Path>) -> Result<()> {
+        let dir = std::path::absolute(dir.as_ref()).unwrap_or(dir.as_ref().to_owned());
+        let (counts, lineage) = match journal::enter(Call::Resume) {
+            Entered::Replayed(outcome) => outcome?,
+            Entered::Live(call) => call.leave(self.0.resume(&dir, None))?,
+        };
+        self.0.set_counts(counts);
+        self.0.state.borrow_mut().lineage = lineage;
+        self.0.resumed_from.replace(Some(dir));
+        Ok(())
+    }
+}
+
+impl Run {
+    pub(super) fn checkpoint_if_due(&self, step: u64) -> Result<()> {
+        match &self.settings.saver {
+            Some(saver) if saver.is_due(step) => saver.save(&self.context, &self.snapshot()?),
+            _ => Ok(()),
+        }
+    }
+
+    /// Goes on from the newest checkpoint that this trainer wrote, or else from the one that it had resumed from.
+    pub(crate) fn resume_from_own(&self) -> Result<()> {
+        let lineage = self.state.borrow().lineage.clone();
+        let own = self.settings.saver.as_ref().map(|saver| saver.dir().to_owned());
+        let dirs: Vec<PathBuf> = own.into_iter().chain(self.resumed_from.borrow().clone()).collect();
+        let mut outcome = Err(Error::Msg("it has no .checkpoints(..)".to_owned()));
+        for dir in dirs {
+            outcome = outcome.or_else(|_| self.resume(&dir, Some(&lineage)).map(drop));
+        }
+        outcome
+    }
+
+    /// Gives the new counts and lineage.
+    #[track_caller]
+    fn resume(&self, dir: &Path, lineage: Option<&str>) -> Result<((u64, u64), String)> {
+        let _not_in_the_loss = self.machinery("resume")?;
+        let world = Group::world_of(&self.context).on_behalf_of("trainer.resume");
+        let mut read: Option<Snapshot> = None;
+        let Outline { folder, facts, masters, moments } = world.ask_first(|| {
+            let (folder, snapshot) = checkpoint::read_newest(dir, lineage, &|warning| self.context.notice(warning))?;
+            let Snapshot { facts, masters, moments } = read.insert(snapshot);
+            let (folder, facts) = (folder.display().to_string(), facts.clone());
+            Ok(Outline { folder, facts, masters: shapes_of(masters), moments: shapes_of(moments) })
+        })?;
+        let unfit = |why: Error| Error::Msg(format!("cannot resume from {folder}: {why}\nThe trainer is unchanged."));
+        self.check_fit(&facts, &masters).map_err(unfit)?;
+
+        let (own_masters, own_moments) = read.map(|read| (read.masters, read.moments)).unwrap_or_default();
+        let masters = share(&world, &masters, own_masters)?;
+        let moments = self.arrange_moments(share(&world, &moments, own_moments)?).map_err(unfit)?;
+        if !self.recording.is_blank() {
+            self.begin_new_run(&world)?;
+        }
+        self.params.set_masters(&masters)?;
+        self.warn_of_other_settings(&facts);
+        self.continue_from(&facts, moments);
+        self.context.notice(format!("{} goes on after step {}, from {folder}.", self.name(), facts.steps));
+        Ok((self.counts(), facts.lineage))
+    }
+
+    fn check_fit(&self, facts: &Facts, masters: &Shapes) -> Result<()> {
+        let own = self.settings.optimizer.kind();
+        if facts.optimizer != own {
+            refuse!("its optimizer is {}, but this trainer's is {own}", facts.optimizer);
+        }
+        self.params.check_shapes(masters, "the checkpoint")
+    }
+
+    fn warn_of_other_settings(&self, facts: &Facts) {
+        for (name, now) in self.recording.setup.settings.iter().filter(|(name, _)| name != "checkpoints") {
+            if let Some(then) = facts.settings.get(name).filter(|then| *then != now) {
+                self.context.notice(format!("warning: {name} is now {now}, but was {then} in the checkpoint"));
+            }
+        }
+        if facts.lr != self.settings.optimizer.initial_lr() {
+            self.context.notice(format!("warning: the learning rate stays the checkpoint's, {}", facts.lr));
+        }
+    }
+}
+
+/// Rank 0's tensors, on every rank.
+#[track_caller]
+fn share(world: &Group, shapes: &Shapes, mut own: Tensors) -> Result<Tensors> {
+    let mut shared = Tensors::new();
+    for (name, shape) in shapes {
+        let tensor = own.remove(name).map_or_else(|| Tensor::zeros(&shape[..], DType::F32, &Device::Cpu), Ok)?;
+        shared.insert(name.clone(), world.broadcast(&tensor, 0)?);
+    }
+    Ok(shared)
+}
