@@ -119,7 +119,7 @@ fn ranks_on_two_hosts() {
         "MPI and shared memory give other weights"
     );
     assert!(printed_accuracy(&stdout) >= 0.88);
-    let report = sandbox.report("latest");
+    let report = sandbox.report(sandbox.report("latest")["parent"].as_str().unwrap());
     assert_eq!(
         json!([report["backend"], report["steps"], report["placement"][1]["host"]]),
         json!(["mpi", 2000, "beta"])

@@ -225,7 +225,8 @@ fn a_rank_that_dies_is_named_and_the_survivors_keep_the_model() {
         "{error}"
     );
     assert_eq!(kernel.value("params.save(\"rescued\")?; params.checksum()?"), before);
-    assert_has(&kernel.ok(":status").stdout, "lost: was killed by SIGABRT");
+    let status = kernel.ok(":status").stdout;
+    assert!(status.lines().nth(1).is_some_and(|line| line.contains("lost: ") && line.ends_with("SIGABRT")), "{status}");
     kernel.ok(&ranks_command(2));
     let report = kernel.sandbox.report("latest");
     assert_eq!(json!([report["state"], report["reason"]]), json!(["failed", "rank 0 was killed by SIGABRT"]));

@@ -56,10 +56,11 @@ fn place(location: &Location<'_>) -> Place {
     }
 }
 
+/// Only the file's name. Its folder differs between remote ranks, whose equal failures must be equal.
 fn library_holding(address: usize) -> Option<PathBuf> {
     std::fs::read_to_string("/proc/self/maps").ok()?.lines().find_map(|mapping| {
         let (start, end) = mapping.split(' ').next()?.split_once('-')?;
         let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
-        range.contains(&address).then_some(PathBuf::from(&mapping[mapping.find('/')?..]))
+        range.contains(&address).then_some(PathBuf::from(mapping.rsplit_once('/')?.1))
     })
 }

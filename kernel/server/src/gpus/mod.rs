@@ -1,6 +1,7 @@
 //! Finds a host's GPUs, and deals them to ranks.
 
 mod driver;
+pub(crate) mod imports;
 mod toolkit;
 
 use std::collections::BTreeSet;

@@ -58,6 +58,9 @@ impl Ranks {
         show: Sink<'_>,
     ) -> Result<Self> {
         let Site { remotes, launcher, layout, backend, gpus, .. } = site;
+        if backend == Backend::Nccl {
+            crate::gpus::imports::make_optional(&runtime.library).context("cannot prepare the runtime for CUDA")?;
+        }
         // Bounded, so that a flood of output slows the ranks down and does not fill the kernel's memory.
         let ((outbox, inbox), size) = (sync_channel(256), layout.size);
         let recorder = Recorder::start(store.clone(), size);

@@ -15,7 +15,6 @@ use crate::signals::Signals;
 pub(crate) struct Rescue {
     /// It has no name, so it goes when the kernel does. It is in the cache, since /tmp is often memory.
     file: File,
-    pub(crate) from: usize,
 }
 
 impl Ranks {
@@ -47,7 +46,7 @@ impl Ranks {
             bail!("rank {from}: {}", failure.message);
         }
         written.with_context(unwritable)?;
-        Ok(Some(Rescue { file, from }))
+        Ok(Some(Rescue { file }))
     }
 }
 

@@ -181,15 +181,6 @@ impl Session {
                 "Made again before the weights were back, so wrong if computed from them",
                 doubtful.into_iter().cloned().collect::<Vec<_>>().join(", "),
             ),
-            (
-                "The state of training comes from",
-                recovery
-                    .rescue
-                    .iter()
-                    .filter(|_| recovery.had_trained)
-                    .map(|rescue| format!("rank {}", rescue.from))
-                    .collect(),
-            ),
         ];
         lines.iter().filter(|(_, list)| !list.is_empty()).map(|(what, list)| format!("{what}: {list}.\n")).collect()
     }
