@@ -61,7 +61,7 @@ def use(page: Page, pictures: Path) -> None:
     shows(page, "not finite")
     for theme in ["Light", "Dark"]:
         command(page, "apputils:change-theme", theme=f"JupyterLab {theme}")
-        page.locator(f"body[data-jp-theme-name='JupyterLab {theme}']").wait_for()
+        page.locator(f"body[data-jp-theme-name='JupyterLab {theme}']").wait_for(state="attached")
         page.locator("#jupyterlab-splash").wait_for(state="detached")
         page.screenshot(path=pictures / f"{theme.lower()}.png")
 
