@@ -3,7 +3,6 @@
 use std::sync::MutexGuard;
 
 use rustix::process::Signal;
-use serde_json::json;
 
 use crate::support::{Kernel, assert_has, eventually, example_trainer, is_running, ranks_command};
 use crate::support::{shared_kernel, signal};
@@ -227,9 +226,11 @@ fn a_rank_that_dies_is_named_and_the_survivors_keep_the_model() {
     assert_eq!(kernel.value("params.save(\"rescued\")?; params.checksum()?"), before);
     let status = kernel.ok(":status").stdout;
     assert!(status.lines().nth(1).is_some_and(|line| line.contains("lost: ") && line.ends_with("SIGABRT")), "{status}");
-    kernel.ok(&ranks_command(2));
+    assert_has(&kernel.ok(&ranks_command(2)).stdout, ":recover starts these ranks with the model");
+    assert_has(&kernel.ok(":restart").stdout, "Trainer::latest()");
     let report = kernel.sandbox.report("latest");
-    assert_eq!(json!([report["state"], report["reason"]]), json!(["failed", "rank 0 was killed by SIGABRT"]));
+    let reason = report["reason"].as_str().unwrap();
+    assert!(report["state"] == "failed" && reason.starts_with("rank 0 ") && reason.ends_with("SIGABRT"), "{report}");
     assert_eq!(kernel.value(&(example_trainer() + "params.load(\"rescued\")?; params.checksum()?")), before);
 }
 

@@ -52,23 +52,63 @@ fn the_failed_cell_that_built_the_trainer_is_replayed_only_that_far() {
 }
 
 #[test]
-fn with_no_survivor_it_goes_on_from_a_checkpoint_or_says_that_it_cannot() {
-    let mut kernel = training(1);
-    kernel.error(LOSE_RANK_0, "RankLost");
+fn with_no_survivor_it_goes_on_from_its_own_checkpoint_or_says_that_it_cannot() {
+    let mut kernel = shared_kernel(1);
+    kernel.error(&format!("{}trainer.run(5)?;\n{LOSE_RANK_0}", trainer_for_any_ranks()), "RankLost");
     assert_has(&kernel.error("1", "RankLost"), "help: :recover starts new ones");
     assert_eq!(
         kernel.error(":recover", "NotRestored"),
         "digits is back at step 0, because no rank survived and it has no .checkpoints(..)"
     );
-    assert_eq!(kernel.value("trainer.steps()"), "0");
 
     let saving =
         trainer_for_any_ranks().replace(".build()", ".checkpoints(Checkpoints::new(\"alone\").every(10)).build()");
-    kernel.error(&format!("{saving}trainer.run(37)?;\n{LOSE_RANK_0}"), "RankLost");
+    kernel.ok(&format!("{saving}trainer.run(57)?;\nlet earlier = params.clone();"));
+    let goes_back = "trainer.resume(\"alone/000001-step-10\")?; trainer.run(13)?;";
+    kernel.error(&format!("{saving}{goes_back}\n{LOSE_RANK_0}"), "RankLost");
 
     let said = kernel.run(":recover");
 
-    assert_has(&said.stdout, "digits goes on after step 30, from ");
+    assert_has(&said.stdout, "digits goes on after step 20, from ");
+    assert_has(&said.errors[0].1, "elements) has lost its training, because no rank survived");
+    assert_model_is_whole(&mut kernel);
+}
+
+#[test]
+fn what_depends_on_the_weights_or_on_a_file_is_mended_or_named() {
+    let mut kernel = shared_kernel(2);
+    kernel.ok(&format!("{}let mut sums = vec![0_f32]; let untouched = 1;", trainer_for_any_ranks()));
+    kernel.ok("trainer.run(3)?; params.save(\"best\")?;
+let teacher = Params::new(Precision::F32, 0);
+Mlp::new(&[64, 128, 10], teacher.builder())?;
+teacher.load(\"best\")?;");
+    let sum = "params.get(\"layers.1.bias\")?.abs()?.sum_all()?.to_scalar::<f32>()?";
+    kernel.ok(&format!("sums.push({sum} + untouched as f32); trainer.run(3)?; params.save(\"best\")?;"));
+    kernel.ok(&format!("{{ let before = {sum}; while {sum} == before {{ trainer.step()?; }} }}"));
+    let teacher = kernel.value("teacher.checksum()?");
+
+    let said = kernel.ok(":recover").stdout;
+
+    assert_has(&said, "so wrong if computed from them: sums.\n");
+    assert_has(&said, "failed this time: ranks 0-1 failed: it takes more steps than it did");
+    assert_eq!(kernel.value("teacher.checksum()?"), teacher);
+    assert_model_is_whole(&mut kernel);
+}
+
+#[test]
+fn a_cell_that_never_ends_in_the_replay_can_be_left_out() {
+    let mut kernel = training(2);
+    kernel.ok("while is_replaying() { std::thread::park(); }");
+    let id = kernel.submit(":recover");
+
+    let stuck = kernel.collect(&id, |kernel, text| {
+        if text.contains(" 1/2  running") || text.starts_with("Still running") {
+            kernel.interrupt();
+        }
+    });
+
+    assert_has(&stuck.errors[0].1, "was stuck, so the next :recover leaves it out");
+    kernel.ok(":recover");
     assert_model_is_whole(&mut kernel);
 }
 

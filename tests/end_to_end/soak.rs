@@ -93,8 +93,7 @@ impl Soak {
         if fault == "kill in recovery" {
             let pause = Duration::from_micros(self.roll(20_000));
             self.kernel.run_with_cue(":recover", "Started", |kernel| {
-                let new_ranks = descendants(kernel.process.id()).into_iter().filter(|&pid| is_rank(pid));
-                let victim = new_ranks.last();
+                let victim = descendants(kernel.process.id()).into_iter().rfind(|&pid| is_rank(pid));
                 std::thread::sleep(pause);
                 victim.into_iter().for_each(|pid| signal(pid, Signal::KILL));
             });

@@ -264,5 +264,6 @@ pub struct Progress {
 pub enum Shaping {
     /// A trainer is known by the id of its first run.
     Built(RunId),
-    LossSet(RunId),
+    /// By `set_loss` or `resume`.
+    Changed(RunId),
 }

@@ -1,6 +1,6 @@
 //! What came of a task.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use rankbook_events::Shaping;
 use rankbook_wire::{Failure, Stepped, Value};
@@ -17,7 +17,7 @@ pub(crate) struct Outcome {
     /// By rank.
     pub(crate) steps: Vec<VecDeque<Stepped>>,
     pub(crate) memories: BTreeMap<usize, Memory>,
-    pub(crate) unrestored: Vec<String>,
+    pub(crate) unrestored: BTreeSet<String>,
     /// The variables that evcxr's own check found to have another type.
     pub(crate) changed_types: Vec<String>,
     pub(crate) killed_on_request: bool,

@@ -141,7 +141,7 @@ impl Supervision<'_> {
                 memory.shapings.extend(shaping);
             }
             Heard::Message(FromRank::Part(part)) => self.keep_part.as_mut().map_or((), |keep| keep(part)),
-            Heard::Message(FromRank::Unrestored(lines)) => self.outcome.unrestored = lines,
+            Heard::Message(FromRank::Unrestored(lines)) => self.outcome.unrestored.extend(lines),
             Heard::Message(FromRank::Stepped(step)) => {
                 let steps = &mut self.outcome.steps[rank];
                 steps.push_back(step);

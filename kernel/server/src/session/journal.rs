@@ -46,7 +46,7 @@ impl Journal {
         let newest = self.entries.iter().flat_map(Entry::shapings).filter_map(built).next_back();
         let successes = self.entries.iter().filter(|entry| entry.succeeded);
         let kept: Vec<RunId> = successes.flat_map(Entry::shapings).filter_map(built).chain(newest).collect();
-        let lasts = |(Shaping::Built(id) | Shaping::LossSet(id)): &Shaping| kept.contains(id);
+        let lasts = |(Shaping::Built(id) | Shaping::Changed(id)): &Shaping| kept.contains(id);
         let extent = |entry: &Entry| match entry.shapings().iter().rposition(lasts) {
             _ if entry.succeeded => Extent::Whole,
             Some(last) => Extent::UpTo(last + 1),
@@ -78,7 +78,7 @@ impl Entry {
 
 #[cfg(test)]
 mod tests {
-    use rankbook_events::Shaping::{Built, LossSet};
+    use rankbook_events::Shaping::{Built, Changed};
 
     use super::*;
 
@@ -88,9 +88,9 @@ mod tests {
         let entries = [
             (true, vec![Built(kept)]),
             (false, vec![]),
-            (false, vec![Built(replaced), LossSet(replaced)]),
-            (false, vec![LossSet(kept), LossSet(replaced)]),
-            (false, vec![LossSet(replaced), Built(newest)]),
+            (false, vec![Built(replaced), Changed(replaced)]),
+            (false, vec![Changed(kept), Changed(replaced)]),
+            (false, vec![Changed(replaced), Built(newest)]),
         ];
         let entry = |(succeeded, shapings)| Entry {
             number: 0,

@@ -15,11 +15,11 @@ use super::{Session, failure};
 use crate::compiler::{Ran, Request};
 use crate::ranks::{Outcome, Rescue};
 use crate::shown::{CellError, Shown, Sink, Slot, Stream, bar};
+use crate::source::Cell;
 
 pub(super) struct Recovery {
     /// `None` if no rank survived.
     rescue: Option<Rescue>,
-    had_trained: bool,
     variables: BTreeSet<String>,
 }
 
@@ -35,12 +35,11 @@ impl Session {
                     let text = format!("the ranks' state was not saved, so they are left as they were: {error:#}");
                     if self.signals.wants_stop() { CellError::interrupted(text) } else { CellError::command(text) }
                 })?,
-                had_trained: ranks.has_trained,
                 variables: self.compiler.variables.keys().cloned().collect(),
             },
         };
         match self.rebuild(&recovery, show) {
-            Ok(unrestored) if unrestored.is_empty() || !recovery.had_trained => Ok(()),
+            Ok(unrestored) if unrestored.is_empty() => Ok(()),
             Ok(unrestored) => Err(CellError::new("NotRestored", unrestored.join("\n"))),
             Err(error) => {
                 let kept = if recovery.rescue.is_some() { "The model is safe in the kernel. " } else { "" };
@@ -69,7 +68,7 @@ impl Session {
         for part in recovery.rescue.iter().map(Rescue::parts).collect::<Result<Vec<_>, _>>()?.into_iter().flatten() {
             self.run_or_fail(Task::Restore(part?), show)?;
         }
-        Ok(self.run_or_fail(Task::Revive, show)?.unrestored)
+        Ok(self.run_or_fail(Task::Revive, show)?.unrestored.into_iter().collect())
     }
 
     /// Says whether every cell worked.
@@ -80,7 +79,7 @@ impl Session {
                 let (entry, ranks) = (&self.journal.entries[serial], self.ranks.as_mut().expect("they have started"));
                 let task = |rank| entry.replay(serial, extent, rank);
                 let outcome = ranks.run_each(task, Some(&RankSet::default()), &self.signals, show);
-                self.check_for_stop(&outcome)?;
+                self.check_replay(serial, &outcome)?;
                 if !outcome.succeeded() {
                     return Ok(false);
                 }
@@ -125,7 +124,7 @@ impl Session {
             outcome = ranks.run_each(task, Some(&RankSet::default()), &self.signals, show);
             if extent == Extent::Whole { outcome.for_evcxr() } else { Ran::Badly }
         });
-        self.check_for_stop(&outcome)?;
+        self.check_replay(serial, &outcome)?;
         let problem = match evaluated {
             Err(evcxr::Error::CompilationErrors(errors)) => errors.first().map(evcxr::CompilationError::message),
             Err(error) => Some(error.to_string()),
@@ -138,6 +137,18 @@ impl Session {
         let outcome = self.ranks.as_mut().expect("they have started").run(task, &self.signals, show);
         self.check_for_stop(&outcome)?;
         if outcome.succeeded() { Ok(outcome) } else { Err(failure::explain(&outcome, &self.history)) }
+    }
+
+    /// A cell that had to be killed counts as failed from now on, or no recovery could ever get past it.
+    fn check_replay(&mut self, serial: usize, outcome: &Outcome) -> Result<(), CellError> {
+        let entry = &mut self.journal.entries[serial];
+        if !outcome.killed_on_request {
+            return self.check_for_stop(outcome);
+        } else if !std::mem::take(&mut entry.succeeded) {
+            entry.memories.clear();
+        }
+        self.journal.needs_compiling = true;
+        Err(CellError::interrupted(format!("cell {} was stuck, so the next :recover leaves it out", entry.number)))
     }
 
     fn check_for_stop(&self, outcome: &Outcome) -> Result<(), CellError> {
@@ -158,13 +169,21 @@ impl Session {
         };
         let now = &self.compiler.variables;
         let is_restored = |of: &str| ["Trainer", "Params"].contains(&of.rsplit("::").next().unwrap_or_default());
-        // Going back from the newest cell, so that each variable is met where it was last bound.
-        let mut met = BTreeSet::new();
-        let bindings = entries().rev().flat_map(|(entry, _)| entry.cell.bound.iter().map(move |name| (entry, name)));
-        let doubtful = bindings.filter(|(entry, name)| {
-            met.insert(*name) && entry.saw_training && now.get(*name).is_some_and(|of| !is_restored(of))
-        });
-        let doubtful: BTreeSet<&String> = doubtful.map(|(_, name)| name).collect();
+        let replayed = || entries().filter(|(_, extent)| **extent != Extent::NotAtAll).map(|(entry, _)| entry);
+        let is_doubtful = |(name, of): &(&String, &String)| {
+            let since_bound =
+                replayed().rev().position(|entry| entry.cell.bound.contains(name)).map_or(0, |back| back + 1);
+            let cells: Vec<_> = replayed().rev().take(since_bound).collect();
+            let is_mutable = ["Cell<", "Mutex<", "RwLock<", "Var"].iter().any(|word| of.contains(word))
+                || cells.last().is_some_and(|entry| entry.cell.text.contains(&format!("mut {name}")));
+            let writers = cells.iter().skip(if is_mutable { 0 } else { since_bound.saturating_sub(1) });
+            !is_restored(of) && writers.filter(|entry| entry.saw_training).any(|entry| entry.cell.mentions(name))
+        };
+        let doubtful: Vec<&String> = now.iter().filter(is_doubtful).map(|(name, _)| name).collect();
+        let is_random =
+            |cell: &Cell| ["rand", "randn", "rand_like", "randn_like"].iter().any(|word| cell.mentions(word));
+        let random: RankSet =
+            replayed().filter(|entry| is_random(&entry.cell)).map(|entry| entry.number as usize).collect();
         let lost = recovery.variables.iter().filter(|name| !now.contains_key(*name));
 
         let lines = [
@@ -176,6 +195,7 @@ impl Session {
                 "Not restored: what these failed cells changed in earlier variables",
                 cells(|extent| extent != Extent::Whole).numbers(),
             ),
+            ("Not restored: any random values that these cells drew with no seed", random.numbers()),
             ("Not restored: these variables", lost.cloned().collect::<Vec<_>>().join(", ")),
             (
                 "Made again before the weights were back, so wrong if computed from them",

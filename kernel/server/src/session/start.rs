@@ -25,8 +25,13 @@ impl Session {
 
     pub(super) fn choose_ranks(&mut self, layout: Layout, show: Sink<'_>) -> Result<String, CellError> {
         let (size, before) = (layout.size, self.chosen.replace(layout));
-        if self.recovery.is_some() {
-            return Ok("The next :recover will start these ranks.\n".to_owned());
+        let awaits_recovery = |ranks: &Ranks| {
+            ranks.has_trainer && ranks.lost().next().is_some() && ranks.size() == self.forced_size.unwrap_or(size)
+        };
+        if self.recovery.is_some() || self.ranks.as_ref().is_some_and(awaits_recovery) {
+            return Ok(
+                "A rank is lost. :recover starts these ranks with the model, and :restart without it.\n".to_owned()
+            );
         }
         // Settings that do not work must not be tried again by every later cell.
         self.restart_if_different(size, show).inspect_err(|_| self.chosen = before)

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use twox_hash::XxHash64;
 
-use super::{Facts, Snapshot};
+use super::{Facts, Lineage, Snapshot};
 use crate::params::Tensors;
 use crate::{Result, refuse};
 
@@ -90,8 +90,9 @@ pub(super) fn has_manifest(folder: &Path) -> bool {
     folder.join(MANIFEST).exists()
 }
 
-pub(super) fn lineage_of(folder: &Path) -> Option<String> {
-    Some(read_json::<Value>(folder, STATE).ok()?["lineage"].as_str()?.to_owned())
+/// `None` if it does not say whose it is.
+pub(super) fn lies_on(lineage: &Lineage, folder: &Path) -> Option<bool> {
+    read_json::<Facts>(folder, STATE).ok().map(|facts| lineage.includes(&facts.lineage, facts.steps))
 }
 
 pub(super) fn read(folder: &Path) -> Result<Snapshot, Unreadable> {

@@ -3,12 +3,14 @@
 //! Invariant: a checkpoint is deleted only after a newer one of its own lineage is whole.
 
 mod folder;
+mod lineage;
 mod saver;
 mod shelf;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+pub(crate) use lineage::Lineage;
 pub(crate) use saver::{Saver, save_once};
 use serde::{Deserialize, Serialize};
 pub(crate) use shelf::read_newest;
@@ -59,7 +61,7 @@ pub(crate) struct Snapshot {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Facts {
     pub(crate) run: String,
-    pub(crate) lineage: String,
+    pub(crate) lineage: Lineage,
     pub(crate) ranks: usize,
     pub(crate) steps: u64,
     pub(crate) updates: u64,

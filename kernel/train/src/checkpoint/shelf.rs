@@ -6,8 +6,8 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use super::Snapshot;
 use super::folder::{self, Unreadable};
+use super::{Lineage, Snapshot};
 use crate::{Result, refuse};
 
 /// The newest first.
@@ -35,15 +35,15 @@ pub(super) fn make_folder(dir: &Path, step: u64) -> io::Result<PathBuf> {
 }
 
 /// Deletes this lineage's checkpoints beyond the newest `keep`, and those that were cut short.
-pub(super) fn prune(dir: &Path, lineage: &str, keep: usize) -> io::Result<()> {
+pub(super) fn prune(dir: &Path, lineage: &Lineage, keep: usize) -> io::Result<()> {
     let all = list(dir)?.into_iter().map(|(_, folder)| folder);
-    let own = all.filter(|folder| folder::lineage_of(folder).is_some_and(|its| its == lineage));
+    let own = all.filter(|folder| folder::lies_on(lineage, folder) == Some(true));
     let (whole, cut_short): (Vec<_>, Vec<_>) = own.partition(|folder| folder::has_manifest(folder));
     whole.iter().skip(keep).chain(&cut_short).try_for_each(|old| folder::delete(old))
 }
 
 /// The newest whole checkpoint, of `lineage` if one is given. `dir` may also be one checkpoint's own folder.
-pub(crate) fn read_newest(dir: &Path, lineage: Option<&str>, warn: &dyn Fn(String)) -> Result<(PathBuf, Snapshot)> {
+pub(crate) fn read_newest(dir: &Path, lineage: Option<&Lineage>, warn: &dyn Fn(String)) -> Result<(PathBuf, Snapshot)> {
     let mut candidates: Vec<PathBuf> = match list(dir) {
         _ if folder::has_manifest(dir) => vec![dir.to_owned()],
         Ok(all) => all.into_iter().map(|(_, folder)| folder).collect(),
@@ -52,7 +52,7 @@ pub(crate) fn read_newest(dir: &Path, lineage: Option<&str>, warn: &dyn Fn(Strin
             dir.display()
         ),
     };
-    candidates.retain(|folder| lineage.zip(folder::lineage_of(folder)).is_none_or(|(wanted, its)| wanted == its));
+    candidates.retain(|folder| lineage.and_then(|lineage| folder::lies_on(lineage, folder)) != Some(false));
     let mut passed_over = Vec::new();
     for candidate in candidates {
         match folder::read(&candidate) {

@@ -6,7 +6,8 @@ use std::path::Path;
 use candle_core::{DType, Device, Tensor, safetensors};
 
 use super::{Params, Tensors, in_brief};
-use crate::recovery::is_replaying;
+use crate::recovery::journal::{self, Call, Entered};
+use crate::recovery::{is_replaying, registry};
 use crate::{Result, refuse};
 
 impl Params {
@@ -35,10 +36,22 @@ impl Params {
     /// On an error nothing has changed.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let checked = self.read_matching(path);
-        let tensors = checked
+        let hash = match journal::enter(Call::Load) {
+            // The file may have changed or gone since. The recovery then mends that, or says so.
+            Entered::Replayed(outcome) => outcome.inspect(|_| drop(self.load_anew(path)))?,
+            Entered::Live(call) => call.leave(self.load_anew(path))?,
+        };
+        registry::note_loaded(self, hash, path);
+        Ok(())
+    }
+
+    /// Gives the new checksum.
+    fn load_anew(&self, path: &Path) -> Result<u64> {
+        let tensors = self
+            .read_matching(path)
             .or_else(|error| refuse!("cannot load {}: {error}\nThe parameters are unchanged.", path.display()))?;
-        self.set_masters(&tensors)
+        self.set_masters(&tensors)?;
+        self.hash()
     }
 
     fn read_matching(&self, path: &Path) -> Result<Tensors> {

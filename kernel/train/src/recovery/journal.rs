@@ -28,6 +28,7 @@ pub(crate) enum Call {
     Run,
     Evaluate,
     Checksum,
+    Load,
 }
 
 impl Call {
@@ -64,6 +65,7 @@ thread_local! {
 pub fn begin_cell(serial: u64, replay: Option<Replay>) {
     Context::current().replaying.store(replay.is_some(), SeqCst);
     let shapings_left = replay.as_ref().and_then(|replay| replay.stop_after);
+    let written_bytes = replay.as_ref().map_or(0, |replay| replay.memos.len());
     let unread = replay.map(|replay| {
         let (mut rest, mut memos) = (&replay.memos[..], VecDeque::new());
         while let Ok((memo, after)) = postcard::take_from_bytes(rest) {
@@ -72,7 +74,7 @@ pub fn begin_cell(serial: u64, replay: Option<Replay>) {
         }
         memos
     });
-    OF_CELL.set(Some(Journal { serial, unread, shapings_left, ..Journal::default() }));
+    OF_CELL.set(Some(Journal { serial, written_bytes, unread, shapings_left, ..Journal::default() }));
 
     let runs = registry::runs();
     match enter::<Vec<(RunId, (u64, u64))>>(Call::Counts) {
@@ -169,6 +171,11 @@ pub(crate) fn note_shaping(shaping: Shaping) {
     if must_stop {
         std::panic::resume_unwind(Box::new(()));
     }
+}
+
+/// Whether the cell made more calls than were kept.
+pub(crate) fn is_cut_short() -> bool {
+    OF_CELL.with_borrow(|journal| journal.as_ref().is_some_and(|journal| journal.written_bytes >= LIMIT_BYTES))
 }
 
 pub(super) fn next_birth() -> Option<Birth> {

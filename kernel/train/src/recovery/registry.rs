@@ -1,6 +1,7 @@
 //! The parameters and trainers that the cells' thread has made, for as long as they live.
 
 use std::cell::RefCell;
+use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
 
 use super::journal;
@@ -15,6 +16,16 @@ struct Registered {
     birth: Birth,
     /// Its birth on each rank, once a trainer has found the ranks' copies to be replicas.
     replicas: Option<Vec<Option<Birth>>>,
+    /// Its checksum after the last `load`, and that file.
+    loaded: Option<(u64, PathBuf)>,
+}
+
+/// Parameters that have had no trainer, and so hold what they were last given.
+pub(super) struct Loaded {
+    pub(super) params: Params,
+    pub(super) birth: Birth,
+    pub(super) hash: u64,
+    pub(super) file: PathBuf,
 }
 
 thread_local! {
@@ -26,7 +37,7 @@ pub(crate) fn add_params(params: WeakParams) {
     let Some(birth) = journal::next_birth() else { return };
     PARAMS.with_borrow_mut(|all| {
         all.retain(|known| known.params.upgrade().is_some());
-        all.push(Registered { params, birth, replicas: None });
+        all.push(Registered { params, birth, replicas: None, loaded: None });
     });
 }
 
@@ -43,6 +54,18 @@ pub(crate) fn birth_of(params: &Params) -> Option<Birth> {
 
 pub(crate) fn note_trained(params: &Params, births: Vec<Option<Birth>>) {
     with_entry(params, |entry| entry.replicas = Some(births));
+}
+
+pub(crate) fn note_loaded(params: &Params, hash: u64, file: &Path) {
+    with_entry(params, |entry| entry.loaded = Some((hash, file.to_owned())));
+}
+
+pub(super) fn only_loaded() -> Vec<Loaded> {
+    let loaded = |known: &Registered| {
+        let (hash, file) = known.loaded.clone().filter(|_| known.replicas.is_none())?;
+        Some(Loaded { params: known.params.upgrade()?, birth: known.birth, hash, file })
+    };
+    PARAMS.with_borrow(|all| all.iter().filter_map(loaded).collect())
 }
 
 pub(super) fn born(birth: Birth) -> Option<Params> {

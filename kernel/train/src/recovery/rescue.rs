@@ -4,11 +4,11 @@ use candle_core::{Device, Error, Tensor};
 use rankbook_events::RunId;
 use serde::{Deserialize, Serialize};
 
-use super::registry::{self, Birth};
+use super::registry::{self, Birth, Loaded};
 use crate::Result;
 use crate::checkpoint::Facts;
 use crate::context::{Cause, Context};
-use crate::params::Kind;
+use crate::params::{Kind, Params};
 
 const PART_BYTES: usize = 1 << 20;
 
@@ -18,6 +18,11 @@ pub(super) enum Piece {
     Model {
         births: Vec<Option<Birth>>,
         trainers: Vec<RunId>,
+    },
+    /// In place of `Model`, for parameters that were only loaded. Other ranks may have loaded another file.
+    Loaded {
+        birth: Birth,
+        hash: u64,
     },
     /// A stretch of the tensor that the next `Master` or `Moment` names.
     Values(Vec<f32>),
@@ -39,17 +44,13 @@ pub(super) enum Piece {
     End,
 }
 
-/// Gives `send` the state of every trainer, and of all parameters that have had one.
+/// Gives `send` the state of every trainer, and of all parameters that have had one or were loaded.
 pub fn rescue(send: &mut dyn FnMut(Vec<u8>)) -> Result<()> {
     let mut packer = Packer { part: Vec::new(), send };
     for (params, births) in registry::replicas() {
         let runs: Vec<_> = registry::runs().into_iter().filter(|run| run.params.is(&params)).collect();
         packer.add(&Piece::Model { births, trainers: runs.iter().map(|run| run.first_id).collect() })?;
-        for (parameter, kind) in params.with_kinds() {
-            packer.add_values(&parameter.master)?;
-            let (shape, working) = (parameter.dims().to_vec(), parameter.working.dtype().as_str().to_owned());
-            packer.add(&Piece::Master { name: parameter.name, shape, working, kind })?;
-        }
+        packer.add_masters(&params)?;
         for run in runs.iter().filter(|run| !run.is_dormant()) {
             for (name, moment) in run.moments()? {
                 packer.add_values(&moment.flatten_all()?)?;
@@ -58,6 +59,10 @@ pub fn rescue(send: &mut dyn FnMut(Vec<u8>)) -> Result<()> {
             packer.add(&Piece::Trainer { id: run.first_id, name: run.name().to_owned(), facts: run.facts() })?;
         }
         packer.add(&Piece::End)?;
+    }
+    for Loaded { params, birth, hash, .. } in registry::only_loaded() {
+        packer.add(&Piece::Loaded { birth, hash })?;
+        packer.add_masters(&params)?;
     }
     (packer.send)(packer.part);
     Ok(())
@@ -75,6 +80,14 @@ impl Packer<'_> {
             (self.send)(std::mem::take(&mut self.part));
         }
         Ok(())
+    }
+
+    fn add_masters(&mut self, params: &Params) -> Result<()> {
+        params.with_kinds().into_iter().try_for_each(|(parameter, kind)| {
+            self.add_values(&parameter.master)?;
+            let (shape, working) = (parameter.dims().to_vec(), parameter.working.dtype().as_str().to_owned());
+            self.add(&Piece::Master { name: parameter.name, shape, working, kind })
+        })
     }
 
     fn add_values(&mut self, flat: &Tensor) -> Result<()> {

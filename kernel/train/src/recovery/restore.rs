@@ -53,6 +53,18 @@ impl Restorer {
                 self.losses.push(format!("{} is back at step 0, because no rank survived and {why}", run.name()));
             }
         }
+        let has_trainer = |params: &Params| runs.iter().any(|run| run.params.is(params));
+        for (params, _) in registry::replicas().iter().filter(|(params, _)| !self.has_survivor && !has_trainer(params))
+        {
+            self.losses
+                .push(format!("{params:?} has lost its training, because no rank survived and its trainer is gone"));
+        }
+        for loaded in registry::only_loaded() {
+            if loaded.params.hash()? != loaded.hash {
+                self.losses
+                    .push(format!("{:?} is not as it was, because {:?} has changed", loaded.params, loaded.file));
+            }
+        }
         Ok(self.losses)
     }
 
@@ -68,11 +80,14 @@ impl Restorer {
                 let stray = || (Params::unregistered(Precision::F32, 0, Device::Cpu), false);
                 self.model = Some(held.map_or_else(stray, |params| (params, true)));
             }
+            Piece::Loaded { birth, hash } => {
+                let same = registry::only_loaded().into_iter().find(|own| (own.birth, own.hash) == (birth, hash));
+                self.model = same.map(|own| (own.params, true));
+            }
             Piece::Master { name, shape, working, kind } => {
                 let (master, working) = (self.tensor(shape)?, working.parse::<DType>().map_err(Error::wrap)?);
-                match self.model()? {
-                    (_, false) if context.rank() > 0 => {}
-                    (params, _) => params.adopt(&name, &master, working, kind)?,
+                if let Some((params, _)) = self.model.as_ref().filter(|(_, is_held)| *is_held || context.rank() == 0) {
+                    params.adopt(&name, &master, working, kind)?;
                 }
             }
             Piece::Moment { name, shape } => {

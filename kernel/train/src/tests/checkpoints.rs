@@ -245,3 +245,17 @@ fn a_newer_version_is_refused_by_name() {
         Ok(())
     });
 }
+
+#[test]
+fn two_branches_of_one_checkpoint_never_delete_each_others() {
+    in_folder(1, |_, dir| {
+        scalar(Checkpoints::new(dir.join("root")).every(1))?.run(2)?;
+        for steps in [2, 3] {
+            let trainer = scalar(Checkpoints::new(dir.join("both")).every(1).keep(1))?;
+            trainer.resume(dir.join("root"))?;
+            trainer.run(steps)?;
+        }
+        assert_eq!(names_in(&dir.join("both")), ["000002-step-4", "000005-step-5"]);
+        Ok(())
+    });
+}

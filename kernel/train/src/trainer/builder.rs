@@ -10,7 +10,7 @@ use rankbook_events::{RankSet, RunId, RunSetup, Shaping};
 
 use super::agreement::check_replicas;
 use super::{LATEST, Loss, Machinery, Recording, Run, Settings, Trainer, TrainerState};
-use crate::checkpoint::{Checkpoints, Saver};
+use crate::checkpoint::{Checkpoints, Lineage, Saver};
 use crate::context::Context;
 use crate::data::{Batch, Loader};
 use crate::gradients::DEFAULT_BUCKET_BYTES;
@@ -149,7 +149,7 @@ impl TrainerBuilder {
         };
         registry::note_trained(&params, births);
 
-        let (lr, lineage) = (optimizer.initial_lr(), id.to_string());
+        let (lr, lineage) = (optimizer.initial_lr(), Lineage::new(id.to_string()));
         let run = Rc::new(Run {
             first_id: id,
             recording: Recording::of_newest_trainer(&context, id, setup),

@@ -180,7 +180,7 @@ impl Trainer {
         machinery.loss = Box::new(loss);
         machinery.plan = None;
         self.0.recording.for_whole_run(Event::LossReplaced { after_step: self.steps() });
-        journal::note_shaping(Shaping::LossSet(self.0.first_id));
+        journal::note_shaping(Shaping::Changed(self.0.first_id));
     }
 
     #[track_caller]

@@ -3,9 +3,10 @@
 use rankbook_events::RunId;
 
 use super::{Run, StepOutcome};
-use crate::Result;
 use crate::context::Cause;
 use crate::group::Group;
+use crate::recovery::journal;
+use crate::{Result, refuse};
 
 impl Run {
     /// Its steps and updates.
@@ -24,6 +25,8 @@ impl Run {
     pub(super) fn count_steps(&self, count: u64) -> Result<()> {
         if self.context.wants_stop() {
             return Err(self.context.raise(Cause::Interrupted, "interrupted in the replay".to_owned()));
+        } else if !journal::is_cut_short() {
+            refuse!("it takes more steps than it did, as a loop does that waits for the weights to change");
         }
         let (steps, updates) = self.counts();
         self.set_counts((steps.saturating_add(count), updates.saturating_add(count)));

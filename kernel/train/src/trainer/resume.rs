@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device, Error, Tensor};
+use rankbook_events::Shaping;
 use serde::{Deserialize, Serialize};
 
 use super::{Run, Trainer};
-use crate::checkpoint::{self, Facts, Snapshot};
+use crate::checkpoint::{self, Facts, Lineage, Snapshot};
 use crate::group::Group;
 use crate::params::{Shapes, Tensors, shapes_of};
 use crate::recovery::journal::{self, Call, Entered};
@@ -35,6 +36,7 @@ impl Trainer {
         self.0.set_counts(counts);
         self.0.state.borrow_mut().lineage = lineage;
         self.0.resumed_from.replace(Some(dir));
+        journal::note_shaping(Shaping::Changed(self.0.first_id));
         Ok(())
     }
 }
@@ -59,9 +61,9 @@ impl Run {
         outcome
     }
 
-    /// Gives the new counts and lineage.
+    /// With a lineage it goes on in that, and otherwise it branches off. It gives the new counts and lineage.
     #[track_caller]
-    fn resume(&self, dir: &Path, lineage: Option<&str>) -> Result<((u64, u64), String)> {
+    fn resume(&self, dir: &Path, lineage: Option<&Lineage>) -> Result<((u64, u64), Lineage)> {
         let _not_in_the_loss = self.machinery("resume")?;
         let world = Group::world_of(&self.context).on_behalf_of("trainer.resume");
         let mut read: Option<Snapshot> = None;
@@ -82,6 +84,8 @@ impl Run {
         }
         self.params.set_masters(&masters)?;
         self.warn_of_other_settings(&facts);
+        let branched = || facts.lineage.branched_at(facts.steps, self.recording.id().to_string());
+        let facts = Facts { lineage: lineage.cloned().unwrap_or_else(branched), ..facts };
         self.continue_from(&facts, moments);
         self.context.notice(format!("{} goes on after step {}, from {folder}.", self.name(), facts.steps));
         Ok((self.counts(), facts.lineage))

@@ -8,7 +8,7 @@ use candle_core::Tensor;
 use rankbook_events::{Resumption, Scaling};
 
 use super::Run;
-use crate::checkpoint::{Facts, Snapshot};
+use crate::checkpoint::{Facts, Lineage, Snapshot};
 use crate::loss_scale::ScaleState;
 use crate::params::Tensors;
 use crate::{Result, refuse};
@@ -20,8 +20,7 @@ pub(super) struct TrainerState {
     pub(super) scale: ScaleState,
     /// The optimizer's flat f32 tensors, by parameter name.
     pub(super) moments: BTreeMap<String, Vec<Tensor>>,
-    /// The id of the first run of the chain of resumed ones that this belongs to.
-    pub(super) lineage: String,
+    pub(super) lineage: Lineage,
 }
 
 impl Run {
