@@ -45,8 +45,16 @@ enum Command {
     Runs(commands::runs::Args),
     /// Sums up a run
     Report(commands::report::Args),
-    /// Writes a run's series
+    /// Writes a run for another program, or as one file
     Export(commands::export::Args),
+    /// Adds a run from TensorBoard's event files, CSV or a sealed file, and prints its id
+    Import(commands::import::Args),
+    /// Gives a run another name
+    Rename(commands::tidy::Rename),
+    /// Deletes runs that have ended
+    Delete(commands::tidy::Delete),
+    /// Deletes old runs, but no parent of one that is kept
+    Prune(commands::tidy::Prune),
     /// Checks this machine, and says how to mend what is missing
     Doctor,
     #[command(hide = true, subcommand)]
@@ -102,6 +110,10 @@ fn dispatch(cli: Cli) -> Result<()> {
         Command::Runs(args) => args.run(&store()?),
         Command::Report(args) => args.run(&store()?),
         Command::Export(args) => args.run(&store()?),
+        Command::Import(args) => args.run(&store()?),
+        Command::Rename(args) => args.run(&store()?),
+        Command::Delete(args) => args.run(&store()?),
+        Command::Prune(args) => args.run(&store()?),
         Command::Doctor => commands::doctor::run(store()),
         Command::Internal(role) => role.run(),
     }

@@ -1,5 +1,6 @@
 use std::fs::File;
-use std::path::PathBuf;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use rankbook_runs::{Store, export};
@@ -9,31 +10,67 @@ pub struct Args {
     run: String,
     #[arg(long)]
     format: Format,
-    /// Writes here, and not to standard output
+    /// Where to write [default: standard output for csv, and otherwise a name made of the run's id]
     #[arg(long, value_name = "PATH")]
     output: Option<PathBuf>,
 }
 
-#[derive(Clone, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
     /// Columns step, rank, series and value
     Csv,
+    /// A folder of event files
+    Tensorboard,
+    /// JSON for ui.perfetto.dev, with a track for each rank
+    Trace,
+    /// One sealed file, which any rankbook can replay or import
+    Run,
 }
 
 impl Args {
     pub fn run(self, store: &Store) -> Result<()> {
-        let run = store.load(&store.find(&self.run)?)?;
-        match (self.format, self.output) {
-            (_, Some(path)) if path.extension().is_some_and(|extension| extension == "rkb") => {
-                bail!(
-                    "{} is named like a sealed run, which CSV must not replace\nhelp: end the name in .csv",
-                    path.display()
-                )
+        let entry = store.find(&self.run)?;
+        let run = store.load(&entry)?;
+        let ending = match self.format {
+            Format::Csv if self.output.is_none() => {
+                export::csv(&run, std::io::stdout().lock())?;
+                return Ok(run.check()?);
             }
-            (Format::Csv, None) => Ok(export::csv(&run, std::io::stdout().lock())?),
-            (Format::Csv, Some(path)) => File::create(&path)
-                .and_then(|file| export::csv(&run, file))
-                .with_context(|| format!("cannot write {}", path.display())),
+            Format::Trace if run.is_imported() => {
+                bail!("an imported run has no timings\nhelp: use --format csv or tensorboard")
+            }
+            Format::Csv => ".csv",
+            Format::Tensorboard => "-tensorboard",
+            Format::Trace => ".trace.json",
+            Format::Run => ".rkb",
+        };
+        let path = self.output.unwrap_or(format!("{}{ending}", run.header.id).into());
+        match self.format {
+            Format::Csv => write_file(&path, |file| export::csv(&run, file))?,
+            Format::Trace => write_file(&path, |file| export::trace(&run, file))?,
+            Format::Tensorboard => {
+                export::tensorboard(&run, &path).with_context(|| format!("cannot write {}", path.display()))?
+            }
+            Format::Run if is_sealed_run(&path) && store.find(&path.to_string_lossy())?.header.id != run.header.id => {
+                bail!("{} holds another run\nhelp: choose another name, or remove it first", path.display())
+            }
+            Format::Run => store.copy_out(&entry, &path)?,
         }
+        run.check()?;
+        Ok(writeln!(std::io::stderr(), "Wrote {}.", path.display())?)
     }
+}
+
+fn is_sealed_run(path: &Path) -> bool {
+    let mut start = [0; 8];
+    let is_read = path.is_file()
+        && File::open(path).and_then(|mut file| std::io::Read::read_exact(&mut file, &mut start)).is_ok();
+    is_read && start == *b"RANKBOOK"
+}
+
+pub(super) fn write_file(path: &Path, write: impl FnOnce(File) -> std::io::Result<()>) -> Result<()> {
+    if is_sealed_run(path) || path.extension().is_some_and(|extension| extension == "rkb") {
+        bail!("{} is a sealed run, or is named like one\nhelp: choose another name", path.display());
+    }
+    File::create(path).and_then(write).with_context(|| format!("cannot write {}", path.display()))
 }

@@ -1,5 +1,6 @@
 pub mod doctor;
 pub mod export;
+pub mod import;
 #[cfg(feature = "kernel")]
 pub mod install;
 pub mod internal;
@@ -11,6 +12,7 @@ pub mod report;
 #[cfg(feature = "kernel")]
 pub mod run;
 pub mod runs;
+pub mod tidy;
 pub mod watch;
 
 use std::io::IsTerminal;

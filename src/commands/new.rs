@@ -15,12 +15,15 @@ pub struct Args {
 enum Example {
     /// Trains on handwritten digits in f16, on 2 ranks
     Quickstart,
+    /// Plants a bad batch, a collapsing scale and a straggler, on 4 ranks
+    Diagnose,
 }
 
 impl Args {
     pub fn run(self) -> Result<()> {
         let notebook = match self.from {
             Example::Quickstart => include_str!("../../notebooks/quickstart.ipynb"),
+            Example::Diagnose => include_str!("../../notebooks/diagnose.ipynb"),
         };
         let path = self.file.display();
         match File::create_new(&self.file).and_then(|mut file| file.write_all(notebook.as_bytes())) {

@@ -1,4 +1,5 @@
 use std::io::{Write, stdout};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use rankbook_runs::{Store, report};
@@ -9,12 +10,20 @@ pub struct Args {
     /// Prints one JSON object
     #[arg(long)]
     json: bool,
+    /// Also writes one page with plots, which needs no other file
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
 }
 
 impl Args {
     pub fn run(self, store: &Store) -> Result<()> {
         let run = store.load(&store.find(&self.run)?)?;
         let text = if self.json { format!("{:#}\n", report::json(&run)) } else { report::text(&run) };
+        let page = self.html.map(|path| (path, report::html(&run)));
+        run.check()?;
+        if let Some((path, page)) = page {
+            super::export::write_file(&path, |mut file| file.write_all(page.as_bytes()))?;
+        }
         Ok(stdout().write_all(text.as_bytes())?)
     }
 }

@@ -11,7 +11,7 @@ use crate::support::{
 
 const LAUNCH: &str = r#":ranks 2 --launcher "mpirun -np 2 --hostfile hosts""#;
 
-fn unshare() -> Command {
+pub fn unshare() -> Command {
     let mut command = Command::new("unshare");
     command.args(["--map-root-user", "--net", "--uts", "--mount"]);
     command

@@ -3,6 +3,7 @@
 use std::sync::MutexGuard;
 
 use rustix::process::Signal;
+use serde_json::json;
 
 use crate::support::{Kernel, assert_has, eventually, example_trainer, is_running, ranks_command};
 use crate::support::{shared_kernel, signal};
@@ -68,6 +69,7 @@ fn a_skipped_or_mismatched_collective_is_an_error_and_not_a_hang() {
     let alone = kernel.error("if rank() == 0 {\n    trainer.evaluate(&test)?;\n}", "Error");
     assert_has(&alone, "for rank 1, which ended the cell without that call\n --> cell N, line 2\n");
     assert_has(&alone, "help: every rank must call trainer.evaluate");
+    assert_eq!(kernel.sandbox.alarms("latest"), json!([["hang", [1], [5, 5]]]));
 
     let shapes =
         kernel.error("world().all_gather(&Tensor::zeros([(3, 4), (4, 3)][rank()], DType::F32, &device())?)?", "Error");
@@ -114,11 +116,13 @@ fn a_slow_rank_is_named_and_nothing_is_aborted() {
     let slow = "while rank() == 1 && !std::fs::exists(\"hurry\")? { std::thread::sleep(std::time::Duration::from_millis(20)); }";
 
     let ran = kernel.run_with_cue(&format!("{slow}\ntrainer.run(1)?;"), "After 10 s", |kernel| {
+        eventually("it is a hang", || kernel.sandbox.alarms("latest") == json!([["hang", [1], [5, 5]]]));
         std::fs::write(kernel.sandbox.path("hurry"), "").unwrap()
     });
 
     assert_eq!(ran.reply["status"], "ok");
     assert_has(&ran.stderr, "rank 0 waiting for rank 1, in all_reduce");
+    assert_eq!(kernel.sandbox.alarms("latest"), json!([]));
     assert_model_is_whole(&mut kernel);
 }
 
@@ -231,6 +235,7 @@ fn a_rank_that_dies_is_named_and_the_survivors_keep_the_model() {
     let report = kernel.sandbox.report("latest");
     let reason = report["reason"].as_str().unwrap();
     assert!(report["state"] == "failed" && reason.starts_with("rank 0 ") && reason.ends_with("SIGABRT"), "{report}");
+    assert_eq!(kernel.sandbox.alarms("latest"), json!([["rank-lost", [0], [5, 5]]]));
     assert_eq!(kernel.value(&(example_trainer() + "params.load(\"rescued\")?; params.checksum()?")), before);
 }
 

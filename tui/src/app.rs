@@ -1,19 +1,20 @@
 //! The dashboard's loop. It draws only after a key or new data, so an idle one writes nothing.
 
 use std::collections::BTreeSet;
-use std::sync::mpsc::{Receiver, Sender};
-use std::time::{Duration, Instant};
+use std::sync::mpsc::{Receiver, Sender, TryRecvError};
+use std::time::{Duration, Instant, SystemTime};
 
-use crossterm::event::{Event, KeyCode, KeyEventKind, KeyModifiers};
-use rankbook_runs::{Entry, Store};
+use crossterm::event::{Event, KeyCode, KeyEventKind, KeyModifiers, MouseEventKind};
+use rankbook_runs::{Entry, Listing, News, Run, Store};
+use ratatui::buffer::Buffer;
 
-use crate::feed::{self, News};
 use crate::terminal::Screen;
-use crate::{Dashboard, Mode, Theme, view};
+use crate::{Dashboard, Layout, Mode, Theme, Wish, dashboard, feed, view};
 
 const FRAME: Duration = Duration::from_millis(34);
 const IDLE_POLL: Duration = Duration::from_millis(100);
 const STORE_POLL: Duration = Duration::from_millis(200);
+const LISTING_INTERVAL: Duration = Duration::from_secs(2);
 const CLOSING_TIME: Duration = Duration::from_secs(5);
 
 /// What the program around the dashboard tells it.
@@ -59,34 +60,47 @@ pub fn follow_newest(store: Store, directions: Sender<Direction>) -> rankbook_ru
 
 /// Runs the dashboard until the user quits. The terminal is restored before this returns or a panic is printed.
 pub fn show(store: &Store, mode: Mode, theme: Theme, directions: &Receiver<Direction>) -> Result<(), Error> {
-    let mut app =
-        App { screen: Screen::take()?, dashboard: None, news: None, touched: false, closes_at: None, stale: true };
-    let (mut drawn_at, mut advanced_at) = (None::<Instant>, Instant::now());
+    let mut app = App {
+        screen: Screen::take()?,
+        store,
+        mode,
+        theme,
+        dashboard: None,
+        layout: None,
+        news: None,
+        is_loading: false,
+        listing: None,
+        listed_at: None,
+        compared: Vec::new(),
+        touched: false,
+        closes_at: None,
+    };
+    let (mut drawn_at, mut advanced_at, mut stale) = (None::<Instant>, Instant::now(), true);
     while !app.screen.is_told_to_end() && app.closes_at.is_none_or(|at| Instant::now() < at) {
         for direction in directions.try_iter() {
             match direction {
-                Direction::Show(entry) => app.news = Some(feed::open(store.clone(), *entry)),
+                Direction::Show(entry) => app.grant(Wish::Show(*entry)),
                 Direction::CloseSoon => app.closes_at = (!app.touched).then(|| Instant::now() + CLOSING_TIME),
                 Direction::Close => return Ok(()),
             }
-            app.stale = true;
+            stale = true;
         }
         let elapsed = std::mem::replace(&mut advanced_at, Instant::now()).elapsed();
-        app.stale |= app.dashboard.as_mut().is_some_and(|dashboard| dashboard.advance(elapsed));
-        app.take_news(mode)?;
+        stale |= app.dashboard.as_mut().is_some_and(|dashboard| dashboard.advance(elapsed));
+        stale |= app.take_news()? | app.take_answers();
 
         let until_next_frame = drawn_at.map_or(Duration::ZERO, |at| FRAME.saturating_sub(at.elapsed()));
-        if app.stale && until_next_frame.is_zero() {
-            app.draw(store, theme)?;
-            drawn_at = Some(Instant::now());
+        if stale && until_next_frame.is_zero() {
+            (drawn_at, stale) = (Some(Instant::now()), false);
+            app.draw()?;
         }
         let was_playing = app.dashboard.as_ref().is_some_and(Dashboard::is_playing);
-        let is_loading = app.dashboard.is_none() && app.news.is_some();
-        let rest = if was_playing || is_loading { FRAME } else { IDLE_POLL };
-        if let Some(event) = app.screen.next_event(if app.stale { until_next_frame } else { rest })?
-            && !app.handle(event)?
-        {
-            break;
+        let is_waiting = app.is_loading || app.listing.is_some() || !app.compared.is_empty();
+        let rest = if was_playing || is_waiting { FRAME / 4 } else { IDLE_POLL };
+        match app.screen.next_event(if stale { until_next_frame } else { rest })? {
+            Some(Event::Mouse(mouse)) if matches!(mouse.kind, MouseEventKind::Moved | MouseEventKind::Drag(_)) => {}
+            Some(event) if !app.handle(event.clone())? => break,
+            event => stale |= event.is_some(),
         }
         if !was_playing {
             advanced_at = Instant::now();
@@ -95,63 +109,117 @@ pub fn show(store: &Store, mode: Mode, theme: Theme, directions: &Receiver<Direc
     Ok(())
 }
 
-struct App {
+struct App<'a> {
     screen: Screen,
+    store: &'a Store,
+    mode: Mode,
+    theme: Theme,
     dashboard: Option<Dashboard>,
-    news: Option<Receiver<News>>,
+    /// Of the last frame, unless a key has come since.
+    layout: Option<Layout>,
+    news: Option<Receiver<rankbook_runs::Result<News>>>,
+    is_loading: bool,
+    listing: Option<Receiver<rankbook_runs::Result<Listing>>>,
+    listed_at: Option<Instant>,
+    compared: Vec<Receiver<rankbook_runs::Result<Run>>>,
     touched: bool,
     closes_at: Option<Instant>,
-    stale: bool,
 }
 
-impl App {
-    fn take_news(&mut self, mode: Mode) -> Result<(), Error> {
-        for news in self.news.iter().flat_map(|news| news.try_iter().take(4096)) {
-            self.stale = true;
-            match (news, &mut self.dashboard) {
-                (News::Loaded(run), _) => self.dashboard = Some(Dashboard::new(*run, mode)),
-                (News::Update(update), Some(dashboard)) => dashboard.apply(update),
-                (News::Update(_), None) => {}
-                // The picture is worth keeping.
-                (News::Failed(error), Some(dashboard)) => {
-                    dashboard.notice = error.to_string().lines().next().map(String::from)
-                }
-                (News::Failed(error), None) => return Err(error.into()),
-            }
+impl App<'_> {
+    fn grant(&mut self, wish: Wish) {
+        match wish {
+            Wish::Show(entry) => (self.news, self.is_loading) = (Some(feed::follow(self.store.clone(), entry)), true),
+            Wish::Compare(entry) => self.compared.push(feed::ask(self.store, move |store| {
+                let mut run = store.open(&entry)?;
+                store.ancestry(&run).into_iter().for_each(|parent| run.adopt_steps_of(parent));
+                Ok(run)
+            })),
         }
-        Ok(())
     }
 
-    fn draw(&mut self, store: &Store, theme: Theme) -> std::io::Result<()> {
-        self.stale = false;
+    /// Says whether there was any.
+    fn take_news(&mut self) -> Result<bool, Error> {
+        let mut is_changed = false;
+        for news in self.news.iter().flat_map(|news| news.try_iter().take(4096)) {
+            (is_changed, self.is_loading) = (true, false);
+            match (news, &mut self.dashboard) {
+                (Ok(News::Whole(run)), Some(dashboard)) => dashboard.show(*run, self.mode),
+                (Ok(News::Whole(run)), None) => self.dashboard = Some(Dashboard::new(*run, self.mode)),
+                (Ok(News::Update(update)), Some(dashboard)) => dashboard.apply(update),
+                (Ok(News::Update(_)), None) => {}
+                // The picture is worth keeping.
+                (Err(error), Some(dashboard)) => dashboard.notice = Some(error.to_string()),
+                (Err(error), None) => return Err(error.into()),
+            }
+        }
+        Ok(is_changed)
+    }
+
+    /// Keeps the Runs screen supplied. It says whether that looks any different.
+    fn take_answers(&mut self) -> bool {
+        let Some(dashboard) = &mut self.dashboard else { return false };
+        let (waiting, mut is_changed) = (self.compared.len(), false);
+        self.compared.retain(|answer| {
+            match answer.try_recv() {
+                Ok(Ok(run)) => dashboard.compare(run),
+                Ok(Err(error)) => dashboard.notice = Some(error.to_string()),
+                Err(why) => return why == TryRecvError::Empty,
+            }
+            false
+        });
+        if let Some(listing) = self.listing.as_ref().and_then(|answer| answer.try_recv().ok()) {
+            is_changed = dashboard.list(listing.unwrap_or_default().runs, SystemTime::now());
+            (self.listing, self.listed_at) = (None, Some(Instant::now()));
+        }
+        let is_due = self.listing.is_none() && self.listed_at.is_none_or(|at| at.elapsed() > LISTING_INTERVAL);
+        if is_due && dashboard.screen == dashboard::Screen::Runs {
+            self.listing = Some(feed::ask(self.store, Store::list));
+        }
+        is_changed || self.compared.len() < waiting
+    }
+
+    fn draw(&mut self) -> std::io::Result<()> {
         let Some(dashboard) = &mut self.dashboard else {
             let waiting = [
                 "Waiting for a run in".to_owned(),
-                store.path().display().to_string(),
+                self.store.path().display().to_string(),
                 String::new(),
                 "q quits".to_owned(),
             ];
-            let lines = if self.news.is_some() { &["Loading the run".to_owned()][..] } else { &waiting };
-            return self.screen.draw(|buffer| view::draw_message(lines, theme, buffer));
+            let lines = if self.is_loading { &["Loading the run".to_owned()][..] } else { &waiting };
+            return self.screen.draw(|buffer| view::draw_message(lines, self.theme, buffer));
         };
         if self.closes_at.is_some() {
             dashboard.notice =
                 Some("The notebook has ended. This closes in a moment, unless you press a key.".to_owned());
         }
-        self.screen.draw(|buffer| view::draw(dashboard, theme, buffer))
+        self.screen.draw(|buffer| self.layout = Some(view::draw(dashboard, self.theme, buffer)))
     }
 
     /// Returns false to quit.
     fn handle(&mut self, event: Event) -> std::io::Result<bool> {
-        self.stale = true;
-        let Some(key) = event.as_key_event().filter(|key| key.kind != KeyEventKind::Release) else { return Ok(true) };
-        (self.touched, self.closes_at) = (true, None);
-        match (key.code, key.modifiers.contains(KeyModifiers::CONTROL), &mut self.dashboard) {
-            (KeyCode::Char('c'), true, _) => Ok(false),
-            (KeyCode::Char('z'), true, _) => self.screen.suspend().map(|()| true),
-            (_, true, _) => Ok(true),
-            (code, false, Some(dashboard)) => Ok(dashboard.press(code, view::chart_columns(self.screen.width()))),
-            (code, false, None) => Ok(code != KeyCode::Char('q')),
+        let key = event.as_key_event().filter(|key| key.kind != KeyEventKind::Release);
+        if key.is_some() || event.is_mouse() {
+            (self.touched, self.closes_at) = (true, None);
         }
+        match key.map(|key| (key.code, key.modifiers.contains(KeyModifiers::CONTROL))) {
+            Some((KeyCode::Char('c'), true)) => return Ok(false),
+            Some((KeyCode::Char('z'), true)) => return self.screen.suspend().map(|()| true),
+            Some((_, true)) => return Ok(true),
+            _ => {}
+        }
+        let Some(dashboard) = &mut self.dashboard else {
+            return Ok(key.is_none_or(|key| key.code != KeyCode::Char('q')));
+        };
+        // Keys can come faster than frames, and each must find the rows that the one before has left.
+        let layout = self
+            .layout
+            .take()
+            .unwrap_or_else(|| view::draw(dashboard, self.theme, &mut Buffer::empty(self.screen.area())));
+        event.as_mouse_event().into_iter().for_each(|mouse| dashboard.point(mouse, &layout));
+        let goes_on = key.is_none_or(|key| dashboard.press(key.code, &layout));
+        dashboard.take_wishes().into_iter().for_each(|wish| self.grant(wish));
+        Ok(goes_on)
     }
 }

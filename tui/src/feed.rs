@@ -1,33 +1,43 @@
-//! Reads a run on a thread of its own, so that keys work while it loads or waits.
+//! Reads the store on threads of their own, so that keys work while it loads or waits.
 
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
-use rankbook_runs::{Entry, Run, State, Store, Stream, Update};
-
-pub(crate) enum News {
-    Loaded(Box<Run>),
-    Update(Update),
-    Failed(rankbook_runs::Error),
-}
+use rankbook_runs::{Entry, News, Result, State, Store, Stream};
 
 /// The thread ends with the run, or at its next news once the receiver is dropped.
-pub(crate) fn open(store: Store, entry: Entry) -> Receiver<News> {
-    let (sender, news) = sync_channel(1024);
-    std::thread::spawn(move || {
-        read(&store, &entry, &sender).unwrap_or_else(|error| drop(sender.send(News::Failed(error))))
-    });
+pub(crate) fn follow(store: Store, entry: Entry) -> Receiver<Result<News>> {
+    let (sender, news) = sync_channel(16);
+    std::thread::spawn(move || read(&store, &entry, &sender).unwrap_or_else(|error| drop(sender.send(Err(error)))));
     news
 }
 
-fn read(store: &Store, entry: &Entry, sender: &SyncSender<News>) -> rankbook_runs::Result<()> {
-    let mut stream = Stream::open(store, entry)?;
-    let run = stream.catch_up()?;
-    let mut goes_on = run.state == State::Live;
-    goes_on &= sender.send(News::Loaded(Box::new(run))).is_ok();
-    while goes_on {
-        let update = stream.read()?;
-        goes_on = !matches!(&update, Update::CaughtUp(ending) if ending.state != State::Live);
-        goes_on &= sender.send(News::Update(update)).is_ok();
+pub(crate) fn ask<T: Send + 'static>(
+    store: &Store,
+    question: impl FnOnce(&Store) -> T + Send + 'static,
+) -> Receiver<T> {
+    let ((sender, answer), store) = (sync_channel(1), store.clone());
+    std::thread::spawn(move || drop(sender.send(question(&store))));
+    answer
+}
+
+fn read(store: &Store, entry: &Entry, sender: &SyncSender<Result<News>>) -> Result<()> {
+    let mut stream = Stream::new(store, entry);
+    loop {
+        let mut news = stream.read()?;
+        let goes_on = match &mut news {
+            News::Whole(run) => {
+                store.ancestry(run).into_iter().for_each(|parent| run.adopt_steps_of(parent));
+                run.state == State::Live
+            }
+            // It is read afresh, with its parent.
+            News::Update(update) if update.resumes() => {
+                stream = Stream::new(store, entry);
+                continue;
+            }
+            News::Update(_) => true,
+        };
+        if sender.send(Ok(news)).is_err() || !goes_on {
+            return Ok(());
+        }
     }
-    Ok(())
 }

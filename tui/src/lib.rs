@@ -8,12 +8,14 @@ mod axis;
 mod dashboard;
 mod feed;
 mod keys;
+mod layout;
 mod terminal;
 mod theme;
 mod view;
 
 pub use app::{Direction, Error, follow_newest, show};
-pub use dashboard::{Dashboard, Mode};
+pub use dashboard::{Dashboard, Mode, Wish};
 pub use keys::KEYS;
+pub use layout::Layout;
 pub use theme::{Colours, Theme};
 pub use view::draw;

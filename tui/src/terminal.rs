@@ -61,15 +61,16 @@ impl Screen {
                 self.told_to_end.store(true, SeqCst);
                 break;
             }
-            if event::poll(Duration::from_millis(1))? {
+            // It spins for this long, and given no time it reads nothing.
+            if event::poll(Duration::from_micros(100))? {
                 return event::read().map(Some);
             }
         }
         Ok(None)
     }
 
-    pub(crate) fn width(&self) -> u16 {
-        self.terminal.size().map_or(0, |size| size.width)
+    pub(crate) fn area(&self) -> ratatui::layout::Rect {
+        self.terminal.size().unwrap_or_default().into()
     }
 
     pub(crate) fn draw(&mut self, view: impl FnOnce(&mut Buffer)) -> io::Result<()> {
@@ -99,6 +100,7 @@ fn enter() -> io::Result<()> {
     execute!(
         stdout(),
         EnterAlternateScreen,
+        event::EnableMouseCapture,
         crossterm::terminal::Clear(crossterm::terminal::ClearType::All),
         cursor::Hide
     )
@@ -106,7 +108,7 @@ fn enter() -> io::Result<()> {
 
 fn give_back() {
     if TAKEN.swap(false, SeqCst) {
-        let _ = execute!(stdout(), LeaveAlternateScreen, cursor::Show);
+        let _ = execute!(stdout(), event::DisableMouseCapture, LeaveAlternateScreen, cursor::Show);
         let _ = disable_raw_mode();
     }
 }

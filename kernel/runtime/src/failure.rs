@@ -5,7 +5,7 @@ use std::panic::Location;
 use std::path::PathBuf;
 
 use rankbook_train::context::{Cause, Context};
-use rankbook_wire::{Failure, FailureKind, Place};
+use rankbook_wire::{Deadlock, Failure, FailureKind, Place};
 
 thread_local! {
     static NOTED: RefCell<Option<(FailureKind, String, Option<Place>)>> = const { RefCell::new(None) };
@@ -36,16 +36,21 @@ pub(crate) fn note_statement(line: u32) {
 pub(crate) fn take(context: &Context) -> Failure {
     let unexplained = || (FailureKind::Error, "the cell returned before its last statement".to_owned(), None);
     let (mut kind, message, mut place) = NOTED.take().unwrap_or_else(unexplained);
+    let mut deadlock = None;
     // The error may have passed through `?` or `unwrap` since rankbook raised it.
     if let Some(raised) = context.take_raised().filter(|raised| message.contains(&raised.message)) {
         kind = match raised.cause {
             Cause::Released => FailureKind::Released,
             Cause::Interrupted => FailureKind::Interrupted,
+            Cause::Deadlock(awaited) => {
+                deadlock = Some(Deadlock { awaited });
+                kind
+            }
             Cause::Other => kind,
         };
         place = Some(self::place(raised.caller)).filter(|caller| !caller.file.starts_with("kernel/")).or(place);
     }
-    Failure { kind, message, place, statement: STATEMENT.take() }
+    Failure { kind, message, deadlock, place, statement: STATEMENT.take() }
 }
 
 fn place(location: &Location<'_>) -> Place {

@@ -4,7 +4,7 @@
 //! - `session` runs one cell after another. It uses `source` to read a cell, `compiler` to build it once, and
 //!   `ranks` to run it everywhere and to record what the ranks report.
 //! - `assist` completes and describes names.
-//! - `rich` draws tables and plots, each with a plain form.
+//! - `rich` draws tables, each with a plain form.
 //! - `launch` reaches ranks on other hosts, and `gpus` finds their devices.
 //!
 //! This crate never reads a tensor, and it links neither candle nor CUDA.

@@ -10,6 +10,7 @@ use rankbook_collective::{Communicator, Departure, Error, Timing};
 use rankbook_events::{Event, Overflow, Progress, RunId, RunSetup, Shaping};
 
 use crate::lock;
+use crate::stopwatch::while_blocked;
 use crate::trainer::StepOutcome;
 
 /// Takes a rank's history. Nothing that is called between two steps of a `run` may wait for a disk or a peer.
@@ -39,6 +40,8 @@ pub enum Cause {
     /// The fault is another rank's.
     Released,
     Interrupted,
+    /// A collective could never have ended, because of this rank, or because the ranks disagree.
+    Deadlock(Option<usize>),
     Other,
 }
 
@@ -141,6 +144,10 @@ impl Context {
             Err(error @ Error::PeerLeft { departure: Departure::Failed | Departure::Lost, .. }) => {
                 Err(self.raise(Cause::Released, error.to_string()))
             }
+            Err(error @ Error::PeerLeft { rank, .. }) => {
+                Err(self.raise(Cause::Deadlock(Some(rank)), error.to_string()))
+            }
+            Err(error @ Error::Mismatch { .. }) => Err(self.raise(Cause::Deadlock(None), error.to_string())),
             Err(error) => Err(self.raise(Cause::Other, error.to_string())),
         }
     }
@@ -148,7 +155,8 @@ impl Context {
     /// Waits until the device is idle, and records its collectives or raises their error.
     #[track_caller]
     pub fn wait_for_device(&self) -> crate::Result<()> {
-        let timings = self.settle(self.communicator.wait_for_device().map(|timings| (timings, None)))?;
+        let timings =
+            self.settle(while_blocked(|| self.communicator.wait_for_device()).map(|timings| (timings, None)))?;
         timings.into_iter().try_for_each(|timing| self.settle(Ok(((), Some(timing)))))
     }
 

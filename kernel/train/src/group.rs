@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 
 use crate::context::Context;
 use crate::memory::{InPlace, element_of};
+use crate::stopwatch::while_blocked;
 use crate::{Result, lock};
 
 /// The group of all ranks.
@@ -152,7 +153,7 @@ impl Group {
     #[track_caller]
     fn run(&self, call: &Call, whole: Tensor) -> Result<Tensor> {
         let mut buffer = InPlace(whole);
-        let timing = self.context.communicator.run(self.lane, &self.members, call, &mut buffer);
+        let timing = while_blocked(|| self.context.communicator.run(self.lane, &self.members, call, &mut buffer));
         let result = self.context.settle(timing.map(|timing| (buffer.0, timing)))?;
         if call.on_device {
             self.wait_unless_in_a_step()?;

@@ -52,6 +52,35 @@ pub(crate) fn unscale(gradient: &Tensor, factor: f64, squares: &Tensor) -> Resul
     write(squares, |squares: &mut [f64]| squares[0] = sum)
 }
 
+/// Sets the f64 `range` to the greatest size in the flat f32 `gradient`, the number of its elements that are not zero,
+/// and the number of those that are below `least`. An element that is not finite may be missed.
+pub(crate) fn survey(gradient: &Tensor, least: f32, range: &Tensor) -> Result<()> {
+    if !gradient.device().is_cpu() {
+        return survey_anywhere(gradient, least, range);
+    }
+    let found = read(gradient, |gradient: &[f32]| {
+        // Sizes compare as their bits do, and a loop over integers is vectorised.
+        let sizes = gradient.iter().map(|value| value.abs().to_bits());
+        let (max, present, small) = sizes.fold((0, 0_u32, 0_u32), |(max, present, small), size| {
+            let is_small = size.wrapping_sub(1) < least.to_bits().wrapping_sub(1);
+            (size.max(max), present.wrapping_add((size != 0).into()), small.wrapping_add(is_small.into()))
+        });
+        [f32::from_bits(max).into(), present.into(), small.into()]
+    })?;
+    write(range, |range: &mut [f64]| range.copy_from_slice(&found))
+}
+
+pub(crate) fn survey_anywhere(gradient: &Tensor, least: f32, range: &Tensor) -> Result<()> {
+    if gradient.elem_count() == 0 {
+        return Ok(());
+    }
+    let sizes = gradient.abs()?;
+    let count = |chosen: Tensor| chosen.to_dtype(DType::U32)?.sum_all()?.to_dtype(DType::F64);
+    let (present, large) = (count(sizes.gt(0.0)?)?, count(sizes.ge(least)?)?);
+    let small = (&present - large)?;
+    range.slice_set(&Tensor::stack(&[sizes.max_all()?.to_dtype(DType::F64)?, present, small], 0)?, 0, 0)
+}
+
 /// One parameter's flat tensors.
 pub struct Weights<'a> {
     pub(crate) master: &'a Tensor,

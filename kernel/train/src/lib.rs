@@ -18,6 +18,7 @@ mod optimizer;
 mod params;
 mod random;
 pub mod recovery;
+mod stopwatch;
 #[cfg(test)]
 mod tests;
 mod trainer;

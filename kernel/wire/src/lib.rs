@@ -141,6 +141,7 @@ pub struct Done {
 pub struct Failure {
     pub kind: FailureKind,
     pub message: String,
+    pub deadlock: Option<Deadlock>,
     /// Where it was raised.
     pub place: Option<Place>,
     /// The line of the running cell on which the statement that failed begins.
@@ -154,6 +155,13 @@ pub enum FailureKind {
     /// The rank was only waiting for one that failed or was lost.
     Released,
     Interrupted,
+}
+
+/// A collective could never have ended.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Deadlock {
+    /// `None` if the ranks made different calls.
+    pub awaited: Option<usize>,
 }
 
 /// A line of source. Every cell is compiled from a file of one name, so only the library tells cells apart.

@@ -1,7 +1,8 @@
 //! What a run records: types only.
 //!
-//! Invariant: [`Event`] is stored by position, so sealed runs open only as long as variants are added at the
-//! end and no existing variant or field changes. `docs/run-format.md` gives the rule.
+//! Invariant: the store digests an [`Event`] and does not keep it. But it keeps [`Overflow`], [`ScaleChange`],
+//! [`Placement`], [`Resumption`], [`Phase`] and [`CollectiveOp`] by position, so those change only as
+//! `docs/run-format.md` allows.
 
 mod ranks;
 
@@ -20,6 +21,8 @@ pub mod series {
     pub const STEP_MS: &str = "step_ms";
     /// Begins the name of every gauge.
     pub const GAUGES: &str = "sys/";
+    /// Begins the name of every result of `evaluate`.
+    pub const EVALUATIONS: &str = "eval/";
     pub const MEMORY_MIB: &str = "sys/memory_mib";
     pub const GPU_MEMORY_MIB: &str = "sys/gpu_memory_mib";
     pub const GPU_BUSY_PERCENT: &str = "sys/gpu_busy_percent";
@@ -102,6 +105,95 @@ pub enum Event {
     },
     /// The run goes on from another's state. It comes before the first step.
     Resumed(Resumption),
+    /// A sample of this rank's scaled gradients.
+    Gradients {
+        step: u64,
+        ranges: Vec<GradientRange>,
+    },
+    /// The numbers of this rank's rows in the data set, at a step whose loss has jumped or is not finite.
+    Rows {
+        step: u64,
+        rows: Vec<u32>,
+    },
+    /// A hash of each of this rank's masters, after this step.
+    Checksums {
+        step: u64,
+        hashes: Vec<(String, u64)>,
+    },
+    /// One result of `evaluate`, after this step.
+    Evaluated {
+        step: u64,
+        name: String,
+        value: f32,
+    },
+    /// The kernel has seen this, where the rank could not say it.
+    Witnessed(Witnessed),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Witnessed {
+    /// The steps that follow are taken by this cell.
+    Cell {
+        number: u64,
+        text: String,
+    },
+    Output(String),
+    /// `how` is as in "was killed by SIGKILL".
+    Lost {
+        how: String,
+        last_output: String,
+        was_asked_for: bool,
+    },
+    /// A collective can never end, because of these ranks.
+    Deadlock {
+        ranks: Vec<u32>,
+        evidence: String,
+    },
+    /// A collective has been waiting for these ranks.
+    LongWait {
+        ranks: Vec<u32>,
+        seconds: u64,
+        evidence: String,
+    },
+    WaitOver,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GradientRange {
+    pub tensor: String,
+    /// The greatest size, or infinity if any element is not finite.
+    pub max: f32,
+    /// The share of the elements other than zero that are below f16's least normal number.
+    pub underflow: f32,
+}
+
+/// A part of a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Phase {
+    Data,
+    Forward,
+    Backward,
+    Update,
+    /// Held up in a collective, or by the device.
+    Blocked,
+}
+
+impl Phase {
+    pub const WORK: [Self; 4] = [Self::Data, Self::Forward, Self::Backward, Self::Update];
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// Milliseconds, by [`Phase`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Phases {
+    pub wall: [f32; 5],
+    /// Without the time spent waiting for a core, where the system tells it.
+    pub net: Option<[f32; 5]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -126,6 +218,7 @@ pub struct Step {
     /// When the step ended, by this rank's monotonic clock, from the start of the run.
     pub ended_us: u64,
     pub duration_us: u64,
+    pub phases: Phases,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -42,6 +42,12 @@ pub enum Error {
     )]
     Unsalvageable { path: PathBuf, why: String },
 
+    #[error("{0}")]
+    Refused(String),
+
+    #[error("cannot import {}: {why}", .path.display())]
+    Unimportable { path: PathBuf, why: String },
+
     #[error("there is no home folder to keep runs in\nhelp: give a folder with --store or RANKBOOK_STORE")]
     NoHome,
 }

@@ -1,10 +1,17 @@
-//! Made-up runs for tests, here and in the crates that show runs.
+//! Made-up runs for tests and benchmarks, here and in the crates that show runs.
+
+use std::rc::Rc;
 
 use rankbook_events::{
-    CallId, Collective, CollectiveOp, Decision, Event, Lane, Origin, Overflow, RunSetup, ScaleChange, Scaling, Step,
+    CallId, Collective, CollectiveOp, Decision, Event, GradientRange, Lane, Origin, Overflow, Phases, Placement,
+    RunSetup, ScaleChange, Scaling, Step, series,
 };
 
-use crate::{Ending, Header, Run, State, Update};
+use crate::digest::Digest;
+use crate::{Header, Run, State, Update};
+
+/// Is given a step, a rank and that rank's events.
+type Edit = Rc<dyn Fn(u64, usize, &mut Vec<Event>)>;
 
 /// A run in f16 whose loss falls smoothly, and whose scale starts at 2^16 and halves at each overflow.
 ///
@@ -13,22 +20,16 @@ use crate::{Ending, Header, Run, State, Update};
 pub struct Fixture {
     pub setup: RunSetup,
     steps: u64,
-    losses: Vec<(u64, usize, f32)>,
     overflows: Vec<Overflow>,
+    edits: Vec<Edit>,
 }
 
 impl Fixture {
     pub fn healthy(ranks: u32, steps: u64) -> Self {
         let (name, backend, precision) = ("digits".to_owned(), "shm".to_owned(), "f16".to_owned());
-        let setup = RunSetup {
-            name,
-            ranks,
-            backend,
-            precision,
-            scaling: Scaling::Dynamic,
-            settings: vec![("seed".into(), "7".into())],
-        };
-        Self { setup, steps, losses: Vec::new(), overflows: Vec::new() }
+        let settings = vec![("seed".into(), "7".into())];
+        let setup = RunSetup { name, ranks, backend, precision, scaling: Scaling::Dynamic, settings };
+        Self { setup, steps, overflows: Vec::new(), edits: Vec::new() }
     }
 
     pub fn scaling(mut self, scaling: Scaling) -> Self {
@@ -36,76 +37,100 @@ impl Fixture {
         self
     }
 
-    pub fn loss_at(mut self, step: u64, rank: usize, loss: f32) -> Self {
-        self.losses.push((step, rank, loss));
+    pub fn edit(mut self, edit: impl Fn(u64, usize, &mut Vec<Event>) + 'static) -> Self {
+        self.edits.push(Rc::new(edit));
         self
+    }
+
+    pub fn edit_steps(self, edit: impl Fn(usize, &mut Step) + 'static) -> Self {
+        self.edit(move |_, rank, events| {
+            events.iter_mut().for_each(|event| {
+                if let Event::Step(step) = event {
+                    edit(rank, step)
+                }
+            });
+        })
+    }
+
+    pub fn loss_at(self, step: u64, rank: usize, loss: f32) -> Self {
+        self.edit_steps(move |own, it| it.loss = if (it.step, own) == (step, rank) { loss } else { it.loss })
     }
 
     /// With the origin `Forward`, those ranks' losses are NaN.
     pub fn overflow(mut self, steps: impl IntoIterator<Item = u64>, origin: Origin, ranks: &[u32]) -> Self {
-        for step in steps {
-            let tensors = vec!["layers.1.bias".to_owned(), "layers.1.weight".to_owned()];
-            self.overflows.push(Overflow { step, ranks: ranks.to_vec(), tensors, origin });
-            self.losses.extend(
-                ranks.iter().filter(|_| origin == Origin::Forward).map(|&rank| (step, rank as usize, f32::NAN)),
-            );
-        }
+        let tensors = vec!["layers.1.bias".to_owned(), "layers.1.weight".to_owned()];
+        let overflow = |step| Overflow { step, ranks: ranks.to_vec(), tensors: tensors.clone(), origin };
+        self.overflows.extend(steps.into_iter().map(overflow));
         self
     }
 
     /// Each rank's events, step by step.
-    pub fn updates(&self) -> impl Iterator<Item = (usize, Vec<Event>)> + '_ {
+    pub fn events(&self) -> impl Iterator<Item = (u32, Vec<Event>)> + '_ {
         let mut scale = 65_536.0_f32;
         (1..=self.steps).flat_map(move |step| {
             let overflow = self.overflows.iter().find(|overflow| overflow.step == step);
-            let grad_norm = if overflow.is_some() { f32::NAN } else { 1.0 / step as f32 };
-            let mut decided = vec![Event::Decision(Decision {
-                step,
-                updated: overflow.is_none(),
-                loss_scale: scale,
-                lr: 3e-3,
-                grad_norm,
-            })];
+            let (updated, grad_norm) = if overflow.is_some() { (false, f32::NAN) } else { (true, 1.0 / step as f32) };
+            let mut decided = vec![Event::Decision(Decision { step, updated, loss_scale: scale, lr: 3e-3, grad_norm })];
             decided.extend(overflow.cloned().map(Event::Overflow));
             if overflow.is_some() && self.setup.scaling == Scaling::Dynamic && scale > 1.0 {
                 decided.push(Event::ScaleChange(ScaleChange { step, from: scale, to: scale / 2.0 }));
                 scale /= 2.0;
             }
-            (0..self.setup.ranks as usize)
-                .map(move |rank| (rank, [std::mem::take(&mut decided), self.own_events(step, rank)].concat()))
+            (0..self.setup.ranks).map(move |rank| {
+                let is_nan = overflow.is_some_and(|it| it.origin == Origin::Forward && it.ranks.contains(&rank));
+                let mut events = std::mem::take(&mut decided);
+                self.add_own_events(step, rank, is_nan, &mut events);
+                self.edits.iter().for_each(|edit| edit(step, rank as usize, &mut events));
+                (rank, events)
+            })
         })
     }
 
+    pub fn updates(&self) -> impl Iterator<Item = Update> + '_ {
+        let mut digest = Digest::new(&self.setup);
+        self.events().map(move |(rank, events)| digest.take(rank, events))
+    }
+
     pub fn run(&self, state: State) -> Run {
-        let started = chrono::DateTime::UNIX_EPOCH;
-        let mut run =
-            Run::new(Header { id: "7f3a9c015d2e".to_owned(), parent: None, started, setup: self.setup.clone() });
-        self.updates().for_each(|(rank, events)| run.apply(Update::Events { rank, events }));
-        run.apply(Update::CaughtUp(Ending { state, ..Ending::of_new_run() }));
+        let (id, started) = ("7f3a9c015d2e".to_owned(), chrono::DateTime::UNIX_EPOCH);
+        let mut run = Run { state, ..Run::new(Header { id, parent: None, started, setup: self.setup.clone() }) };
+        self.updates().for_each(|update| run.apply(update));
         run
     }
 
-    fn own_events(&self, step: u64, rank: usize) -> Vec<Event> {
-        let planted = self.losses.iter().find(|planted| (planted.0, planted.1) == (step, rank));
-        let smooth = (2.0 + rank as f32 / self.setup.ranks as f32) / (1.0 + 39.0 * step as f32 / self.steps as f32);
-        let id = CallId { group: 0, lane: Lane::Buckets, sequence: step };
-        let duration_ns = 40_000 + 10_000 * rank as u64;
-        vec![
-            Event::Collective(Collective {
-                step: Some(step),
-                op: CollectiveOp::AllReduce,
-                id,
-                leader: rank == 0,
-                bytes: 1000,
-                duration_ns,
-            }),
-            Event::Logged { step, name: "accuracy".to_owned(), value: step as f32 / self.steps as f32 },
+    fn add_own_events(&self, step: u64, rank: u32, is_nan: bool, events: &mut Vec<Event>) {
+        let progress = step as f32 / self.steps as f32;
+        if step == 1 {
+            events.push(Event::Placed(Placement { host: format!("node{:03}", rank / 8), device: "cpu".to_owned() }));
+            events.push(Event::Gauge { step, name: series::MEMORY_MIB.to_owned(), value: 120.0 });
+        }
+        if step == 1 || step.is_multiple_of(10) {
+            let range = |tensor: &str, max: f32| GradientRange {
+                tensor: tensor.to_owned(),
+                max: max / (1.0 + 9.0 * progress),
+                underflow: progress / 50.0,
+            };
+            events.push(Event::Gradients {
+                step,
+                ranges: vec![range("layers.1.bias", 5120.0), range("layers.1.weight", 40_000.0)],
+            });
+        }
+        let (id, duration_ns) =
+            (CallId { group: 0, lane: Lane::Buckets, sequence: step }, 40_000 + 10_000 * u64::from(rank % 8));
+        let (op, leader, blocked) = (CollectiveOp::AllReduce, rank == 0, duration_ns as f32 / 1e6);
+        let loss =
+            if is_nan { f32::NAN } else { (2.0 + rank as f32 / self.setup.ranks as f32) / (1.0 + 39.0 * progress) };
+        let wall = [0.1, 0.6, 1.1 - blocked, 0.2, blocked];
+        events.extend([
+            Event::Collective(Collective { step: Some(step), op, id, leader, bytes: 1000, duration_ns }),
+            Event::Logged { step, name: "accuracy".to_owned(), value: progress },
             Event::Step(Step {
                 step,
-                loss: planted.map_or(smooth, |planted| planted.2),
+                loss,
                 ended_us: 2000 * step,
                 duration_us: 2000,
+                phases: Phases { wall, net: Some(wall) },
             }),
-        ]
+        ]);
     }
 }

@@ -1,168 +1,102 @@
-//! The bytes of a run. `docs/run-format.md` describes them.
+//! The frames that a run's files and sockets carry. `docs/run-format.md` describes them.
 //!
-//! Invariant: every byte is under a checksum or compared with a constant, and the ending counts the frames, so damage
-//! is an error and never a wrong figure.
+//! Invariant: every byte is under a checksum or compared with a constant, so damage is an error and never a wrong figure.
 
-use std::fmt;
-use std::fs::File;
-use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use chrono::{DateTime, Utc};
-use rankbook_events::{Event, Resumption, RunSetup};
+use postcard::ser_flavors::Size;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::error::During;
-use crate::{Error, Result};
+use crate::run::Contents;
+use crate::summary::Summary;
+use crate::{Error, Header, Result, Update};
 
 const MAGIC: &[u8; 8] = b"RANKBOOK";
 pub(crate) const VERSION: u32 = 1;
 /// For a frame, before and after decompression.
 const MAX_FRAME_BYTES: usize = 256 << 20;
-const MAX_RANKS: u32 = 1 << 16;
+pub(crate) const MAX_RANKS: u32 = 4096;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Header {
-    pub id: String,
-    pub parent: Option<String>,
-    pub started: DateTime<Utc>,
-    #[serde(flatten)]
-    pub setup: RunSetup,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Kind {
+    Header = 1,
+    Update,
+    Summary,
+    Leaf,
+    Node,
+    Snapshot,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum State {
-    Live,
-    Finished,
-    /// Its last step failed, or it lost a rank.
-    Failed,
-    /// Its kernel died.
-    Crashed,
+/// A run as it stood at one time.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Snapshot<C = Contents> {
+    pub(crate) contents: C,
+    /// Where its blocks end.
+    pub(crate) blocks_end: u64,
+    /// The number of the first update that it does not hold.
+    pub(crate) next_update: u64,
 }
 
-impl fmt::Display for State {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
-
-/// How a run ended or, in the state `Live`, how far it has come.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ending {
-    pub state: State,
-    pub reason: Option<String>,
-    pub steps: u64,
-    pub event_frames: u64,
-}
-
-impl Ending {
-    pub(crate) fn of_new_run() -> Self {
-        Self { state: State::Live, reason: None, steps: 0, event_frames: 0 }
-    }
-}
-
-/// Counts event frames and steps as they are written.
-pub(crate) struct Tally {
-    pub(crate) event_frames: u64,
-    last_step_by_rank: Vec<u64>,
-}
-
-impl Tally {
-    pub(crate) fn new(header: &Header) -> Self {
-        Self { event_frames: 0, last_step_by_rank: vec![0; header.setup.ranks as usize] }
-    }
-
-    pub(crate) fn count(&mut self, rank: u32, events: &[Event]) {
-        self.event_frames += 1;
-        if let Some(resumed) = resumption_in(events) {
-            self.last_step_by_rank.iter_mut().for_each(|last| *last = resumed.steps.max(*last));
-        }
-        let step =
-            events.iter().rev().find_map(|event| if let Event::Step(step) = event { Some(step.step) } else { None });
-        if let Some((last, step)) = self.last_step_by_rank.get_mut(rank as usize).zip(step) {
-            *last = step;
-        }
-    }
-
-    pub(crate) fn ending(&self, state: State, reason: Option<String>) -> Ending {
-        let steps = self.last_step_by_rank.iter().copied().min().unwrap_or(0);
-        Ending { state, reason, steps, event_frames: self.event_frames }
-    }
-}
-
-pub(crate) fn resumption_in(events: &[Event]) -> Option<&Resumption> {
-    events.iter().find_map(|event| if let Event::Resumed(resumed) = event { Some(resumed) } else { None })
-}
-
-#[derive(Debug, PartialEq)]
 pub(crate) enum Frame {
     Header(Header),
-    Events { rank: u32, events: Vec<Event> },
-    Ending(Ending),
+    Update(Update),
+    Summary(Box<Summary>),
+    Snapshot(Box<Snapshot>),
+    /// A leaf or a node, which only its series reads.
+    Block,
 }
 
-impl Frame {
-    pub(crate) fn encode(&self) -> io::Result<Vec<u8>> {
-        let (kind, payload) = match self {
-            Self::Header(header) => (1, serde_json::to_vec(header)?),
-            Self::Events { rank, events } => {
-                (2, zstd::bulk::compress(&postcard::to_stdvec(&(rank, events)).map_err(io::Error::other)?, 1)?)
-            }
-            Self::Ending(ending) => (3, serde_json::to_vec(ending)?),
-        };
-        let mut frame = [&[kind][..], &(payload.len() as u32).to_le_bytes(), &payload].concat();
-        frame.extend(crc32fast::hash(&frame).to_le_bytes());
-        Ok(frame)
-    }
+pub(crate) fn frame(kind: Kind, payload: &[u8]) -> Vec<u8> {
+    let mut frame = [&[kind as u8][..], &(payload.len() as u32).to_le_bytes(), payload, &[0; 4]].concat();
+    let (covered, sum) = frame.split_at_mut(5 + payload.len());
+    sum.copy_from_slice(&crc32fast::hash(covered).to_le_bytes());
+    frame
+}
 
-    fn decode(kind: u8, payload: &[u8]) -> io::Result<Self> {
-        Ok(match kind {
-            1 => Self::Header(serde_json::from_slice(payload)?),
-            2 => {
-                let mut plain = Vec::new();
-                zstd::Decoder::with_buffer(payload)?.take(MAX_FRAME_BYTES as u64).read_to_end(&mut plain)?;
-                let (rank, events) = postcard::from_bytes(&plain).map_err(io::Error::other)?;
-                Self::Events { rank, events }
-            }
-            3 => Self::Ending(serde_json::from_slice(payload)?),
-            other => return Err(io::Error::other(format!("a frame is of the unknown kind {other}"))),
-        })
+pub(crate) fn unframe(frame: &[u8]) -> io::Result<(Kind, &[u8])> {
+    let kinds = [Kind::Header, Kind::Update, Kind::Summary, Kind::Leaf, Kind::Node, Kind::Snapshot];
+    match frame.split_last_chunk() {
+        Some((covered @ [number, _, _, _, _, payload @ ..], sum)) if crc32fast::hash(covered).to_le_bytes() == *sum => {
+            let kind = kinds.into_iter().find(|kind| *kind as u8 == *number);
+            Ok((kind.ok_or_else(|| io::Error::other(format!("a frame is of the unknown kind {number}")))?, payload))
+        }
+        _ => Err(io::Error::other("a frame does not match its checksum")),
     }
+}
+
+pub(crate) fn json_frame(kind: Kind, value: &impl Serialize) -> io::Result<Vec<u8>> {
+    Ok(frame(kind, &serde_json::to_vec(value)?))
+}
+
+pub(crate) fn packed_frame(kind: Kind, value: &impl Serialize) -> io::Result<Vec<u8>> {
+    let size = postcard::serialize_with_flavor(value, Size::default()).map_err(io::Error::other)?;
+    if size > MAX_FRAME_BYTES {
+        return Err(io::Error::other("the run has too many series"));
+    }
+    let mut plain = vec![0; size];
+    let packed = zstd::bulk::compress(postcard::to_slice(value, &mut plain).map_err(io::Error::other)?, 1)?;
+    drop(plain);
+    Ok(frame(kind, &packed))
+}
+
+fn unpack<T: DeserializeOwned>(payload: &[u8]) -> io::Result<T> {
+    let mut plain = Vec::new();
+    zstd::Decoder::with_buffer(payload)?.take(MAX_FRAME_BYTES as u64).read_to_end(&mut plain)?;
+    postcard::from_bytes(&plain).map_err(io::Error::other)
 }
 
 /// What a file or a viewer's connection begins with.
 pub(crate) fn opening(header: &Header) -> io::Result<Vec<u8>> {
-    Ok([&MAGIC[..], &VERSION.to_le_bytes(), &Frame::Header(header.clone()).encode()?].concat())
-}
-
-/// Writes a sealed file, which appears at `path` whole or not at all. `body` writes the event frames.
-pub(crate) fn seal(
-    path: &Path,
-    header: &Header,
-    body: impl FnOnce(&mut dyn Write) -> io::Result<Ending>,
-) -> Result<()> {
-    let write = || -> io::Result<()> {
-        let folder = path.parent().unwrap_or(Path::new("."));
-        let mode = std::os::unix::fs::PermissionsExt::from_mode(0o666);
-        let partial = tempfile::Builder::new().prefix(".sealing-").permissions(mode).tempfile_in(folder)?;
-        let mut out = BufWriter::new(partial.as_file());
-        out.write_all(&opening(header)?)?;
-        let ending = Frame::Ending(body(&mut out)?).encode()?;
-        out.write_all(&ending)?;
-        out.write_all(&(ending.len() as u32).to_le_bytes())?;
-        out.into_inner()?.sync_all()?;
-        partial.persist(path)?;
-        // The database is deleted next, so the new name must be on the disk first.
-        File::open(folder)?.sync_all()
-    };
-    write().during("write", path)
+    Ok([&MAGIC[..], &VERSION.to_le_bytes(), &json_frame(Kind::Header, header)?].concat())
 }
 
 pub(crate) struct Reader<R> {
-    bytes: R,
+    pub(crate) bytes: R,
     path: PathBuf,
-    offset: u64,
+    pub(crate) offset: u64,
 }
 
 impl<R: Read> Reader<R> {
@@ -183,46 +117,54 @@ impl<R: Read> Reader<R> {
             found => return Err(Error::NewerVersion { path: self.path.clone(), found }),
         }
         match self.frame()? {
-            Frame::Header(header) if (1..=MAX_RANKS).contains(&header.setup.ranks) => Ok(header),
+            Frame::Header(header) if is_sound(&header) => Ok(header),
             _ => Err(self.damaged("it has no valid header")),
         }
     }
 
     pub(crate) fn frame(&mut self) -> Result<Frame> {
         let head = self.array::<5>()?;
-        let [kind, length @ ..] = head;
+        let [_, length @ ..] = head;
         let length = u32::from_le_bytes(length) as usize;
         if length > MAX_FRAME_BYTES {
             return Err(self.damaged("a frame is too long"));
         }
         let mut frame = head.to_vec();
         self.bytes.by_ref().take(length as u64).read_to_end(&mut frame).during("read", &self.path)?;
-        if u32::from_le_bytes(self.array()?) != crc32fast::hash(&frame) {
-            return Err(self.damaged("a frame does not match its checksum"));
-        }
-        let decoded = Frame::decode(kind, &frame[head.len()..]).map_err(|error| self.damaged(error))?;
-        self.offset += frame.len() as u64 + 4;
+        frame.extend(self.array::<4>()?);
+        let decoded = unframe(&frame).and_then(|(kind, payload)| {
+            Ok(match kind {
+                Kind::Header => Frame::Header(serde_json::from_slice(payload)?),
+                Kind::Summary => Frame::Summary(serde_json::from_slice(payload)?),
+                Kind::Update => Frame::Update(unpack(payload)?),
+                Kind::Snapshot => Frame::Snapshot(unpack(payload)?),
+                Kind::Leaf | Kind::Node => Frame::Block,
+            })
+        });
+        let decoded = decoded.map_err(|error| self.damaged(error))?;
+        self.offset += frame.len() as u64;
         Ok(decoded)
     }
 
-    /// Checks what follows the ending of a sealed file, given the offset at which the ending began.
-    pub(crate) fn check_trailer(&mut self, ending_offset: u64) -> Result<()> {
-        let length = u32::from_le_bytes(self.array()?);
-        if u64::from(length) != self.offset - ending_offset || self.array::<1>().is_ok() {
-            return Err(self.damaged("its last bytes are wrong"));
+    pub(crate) fn summary(&mut self) -> Result<Summary> {
+        match self.frame()? {
+            Frame::Summary(summary) if is_sound(&summary.header) => Ok(*summary),
+            _ => Err(self.damaged("it has no summary")),
         }
-        Ok(())
     }
 
-    pub(crate) fn offset(&self) -> u64 {
-        self.offset
+    pub(crate) fn snapshot(&mut self) -> Result<Snapshot> {
+        match self.frame()? {
+            Frame::Snapshot(snapshot) => Ok(*snapshot),
+            _ => Err(self.damaged("it has no snapshot")),
+        }
     }
 
     pub(crate) fn damaged(&self, what: impl ToString) -> Error {
         Error::Damaged { path: self.path.clone(), offset: self.offset, what: what.to_string() }
     }
 
-    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+    pub(crate) fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
         let mut array = [0; N];
         match self.bytes.read_exact(&mut array) {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => Err(self.damaged("it is cut short")),
@@ -231,17 +173,8 @@ impl<R: Read> Reader<R> {
     }
 }
 
-/// Reads a sealed file's two ends and nothing between.
-pub(crate) fn read_summary(path: &Path) -> Result<(Header, Ending)> {
-    let mut reader = Reader::new(BufReader::new(File::open(path).during("open", path)?), path);
-    let header = reader.opening()?;
-    let trailer = reader.bytes.seek(SeekFrom::End(-4)).during("read", path)?;
-    reader.offset = trailer;
-    let length = u32::from_le_bytes(reader.array()?);
-    let Some(start) = trailer.checked_sub(length.into()) else { return Err(reader.damaged("it is cut short")) };
-    reader.offset = reader.bytes.seek(SeekFrom::Start(start)).during("read", path)?;
-    match reader.frame()? {
-        Frame::Ending(ending) if ending.state != State::Live => Ok((header, ending)),
-        _ => Err(reader.damaged("it has no ending")),
-    }
+/// An id becomes the name of a file.
+fn is_sound(header: &Header) -> bool {
+    let is_id = |id: &String| (1..=64).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    (1..=MAX_RANKS).contains(&header.setup.ranks) && is_id(&header.id) && header.parent.iter().all(is_id)
 }

@@ -1,30 +1,42 @@
-//! The run store: recording, sealed files, queries and export.
+//! The run store: recording, sealed files, queries, findings, import and export.
 //!
-//! A live run and a sealed one are the same series of frames, from a socket or from a file. So every reader builds a
-//! [`Run`] from one [`Stream`], and live and replay are the same code.
+//! A [`Writer`] digests the ranks' events into [`Update`]s. A [`Run`] is a snapshot and the updates since, so the
+//! writer, a live viewer and a replay all hold the same type, and ask it the same questions.
 
+mod archive;
+mod digest;
 mod error;
 pub mod export;
 pub mod findings;
 #[doc(hidden)]
 pub mod fixture;
 mod format;
+pub mod import;
 mod live;
 mod local;
+mod name;
+pub mod plot;
 pub mod report;
 mod run;
 mod series;
+mod statistics;
 mod store;
 mod stream;
+mod summary;
 pub mod text;
-mod timing;
+mod tfevents;
+mod timeline;
+mod update;
 
 pub use error::{Error, Result};
-pub use format::{Ending, Header, State};
 pub use live::{Writer, salvage};
 pub use local::{host_name, socket_dir};
+pub use name::{CallClass, CallFigure, Name, OfRank, OfRun};
 pub use run::Run;
 pub use series::{Extent, Series};
+pub use statistics::quantile;
 pub use store::{Entry, Listing, Store};
-pub use stream::{Stream, Update};
-pub use timing::{Timing, quantile};
+pub use stream::{News, Stream};
+pub use summary::{Ending, Header, State};
+pub use timeline::Part;
+pub use update::{Note, NoteKind, Update};

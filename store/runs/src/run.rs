@@ -1,11 +1,28 @@
-//! A run's events, arranged for questions.
+//! A run, arranged for questions.
+//!
+//! Invariant: what is not a series has a limit, so a run's memory does not grow with its length.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
-use rankbook_events::{Event, Overflow, Placement, ScaleChange};
+use rankbook_events::{CollectiveOp, Origin, Overflow, Placement, ScaleChange, series};
+use serde::{Deserialize, Serialize};
 
-use crate::{Header, Series, State, Timing, Update};
+use crate::findings::Sighting;
+use crate::series::Blocks;
+use crate::update::{CallTotals, Fact};
+use crate::{Header, Name, Note, NoteKind, OfRun, Result, Series, State, Update};
+
+/// Later overflows and changes of scale are still in their series, but have no details.
+const MAX_DETAILS: usize = 20_000;
+/// The ranks and tensors of all overflows together. Beyond it, each keeps its first of both.
+const MAX_OVERFLOW_ITEMS: usize = 200_000;
+/// Of each kind of note, the newest are kept.
+const MAX_NOTES: usize = 1000;
+pub(crate) const IMPORTED: &str = "import";
+
+static NOTHING: Series = Series::EMPTY;
 
 #[derive(Clone, Debug)]
 pub struct Run {
@@ -13,131 +30,223 @@ pub struct Run {
     pub state: State,
     /// Why it failed or crashed.
     pub reason: Option<String>,
-    /// The steps and the updates that it took over from its parent.
-    pub inherited: (u64, u64),
-    /// By rank.
-    pub loss: Vec<Series>,
-    /// By rank.
-    pub step_ms: Vec<Series>,
-    /// By name and then by rank.
-    pub logged: BTreeMap<String, Vec<Series>>,
-    /// By name and then by rank. Only some steps have one.
-    pub gauges: BTreeMap<String, Vec<Series>>,
-    /// By rank.
-    pub placements: Vec<Option<Placement>>,
-    pub loss_scale: Series,
-    pub lr: Series,
-    pub grad_norm: Series,
-    /// One for each skipped step, in order.
-    pub overflows: Vec<Overflow>,
-    pub scale_changes: Vec<ScaleChange>,
-    /// The steps after which `set_loss` was called.
-    pub loss_replacements: Vec<u64>,
-    pub timing: Timing,
-    pub missing_events: u64,
+    pub(crate) contents: Contents,
+    /// Its own, and those of any ancestors.
+    pub(crate) blocks: Vec<Arc<Blocks>>,
+}
+
+/// All that is stored beside the blocks and the summary. It is stored by position.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Contents {
+    /// One series for each rank, or one in all.
+    pub(crate) series: BTreeMap<Name, Vec<Series>>,
+    pub(crate) steps: u64,
+    pub(crate) parent: Option<String>,
+    inherited: (u64, u64),
+    overflows: Vec<Overflow>,
+    overflow_items: usize,
+    scale_changes: Vec<ScaleChange>,
+    placements: BTreeMap<u32, Placement>,
+    notes: VecDeque<Note>,
+    pub(crate) sightings: Vec<Sighting>,
+    pub(crate) calls: BTreeMap<CollectiveOp, CallTotals>,
+    pub(crate) missing_events: u64,
+    pub(crate) loss_unit: Option<f32>,
 }
 
 impl Run {
-    pub fn new(header: Header) -> Self {
-        let by_rank = vec![Series::default(); header.setup.ranks as usize];
-        Self {
-            placements: vec![None; by_rank.len()],
-            gauges: BTreeMap::new(),
-            header,
-            state: State::Live,
-            reason: None,
-            inherited: (0, 0),
-            loss: by_rank.clone(),
-            step_ms: by_rank,
-            logged: BTreeMap::new(),
-            loss_scale: Series::default(),
-            lr: Series::default(),
-            grad_norm: Series::default(),
-            overflows: Vec::new(),
-            scale_changes: Vec::new(),
-            loss_replacements: Vec::new(),
-            timing: Timing::default(),
-            missing_events: 0,
-        }
+    pub(crate) fn new(header: Header) -> Self {
+        Self { header, state: State::Live, reason: None, contents: Contents::default(), blocks: Vec::new() }
+    }
+
+    pub(crate) fn from_snapshot(header: Header, mut contents: Contents, blocks: Blocks) -> Self {
+        let blocks = Arc::new(blocks);
+        contents.series.values_mut().flatten().for_each(|series| series.read_from(&blocks));
+        let header = Header { parent: contents.parent.clone(), ..header };
+        Self { contents, blocks: vec![blocks], ..Self::new(header) }
     }
 
     pub fn apply(&mut self, update: Update) {
-        match update {
-            Update::Events { rank, events } => events.into_iter().for_each(|event| self.add(rank, event)),
-            Update::CaughtUp(ending) => (self.state, self.reason) = (ending.state, ending.reason),
+        for (name, points) in update.points {
+            let count = if name.is_by_rank() { self.ranks() } else { 1 };
+            let by_rank = self.contents.series.entry(name).or_insert_with(|| vec![Series::default(); count]);
+            for (rank, step, value) in points {
+                by_rank.get_mut(rank as usize).into_iter().for_each(|series| series.push(step, value));
+            }
         }
+        for (op, more) in update.calls {
+            let totals = self.contents.calls.entry(op).or_default();
+            (totals.calls, totals.bytes) = (totals.calls + more.calls, totals.bytes.saturating_add(more.bytes));
+            totals.durations_us.absorb(&more.durations_us);
+        }
+        update.facts.into_iter().for_each(|fact| self.contents.add(fact));
+        self.header.parent.clone_from(&self.contents.parent);
+    }
+
+    /// Makes the steps that it inherited part of it, so that a chain of runs draws as one.
+    pub fn adopt_steps_of(&mut self, parent: Self) {
+        let (until, ranks, own) = (self.inherited().0, self.ranks(), &mut self.contents);
+        for (name, theirs) in parent.contents.series {
+            let count = if name.is_by_rank() { ranks } else { 1 };
+            let ours = own.series.entry(name).or_insert_with(|| vec![Series::default(); count]);
+            ours.iter_mut().zip(theirs).for_each(|(ours, theirs)| ours.go_on_from(theirs, until));
+        }
+        own.overflows.splice(..0, parent.contents.overflows.into_iter().filter(|overflow| overflow.step <= until));
+        own.scale_changes.splice(..0, parent.contents.scale_changes.into_iter().filter(|change| change.step <= until));
+        own.inherited = parent.contents.inherited;
+        self.blocks.extend(parent.blocks);
+    }
+
+    /// Fails if any answer so far has lacked a part that is damaged.
+    pub fn check(&self) -> Result<()> {
+        self.blocks.iter().try_for_each(|blocks| blocks.check())
     }
 
     pub fn ranks(&self) -> usize {
-        self.loss.len()
+        self.header.setup.ranks as usize
     }
 
-    /// The last step that every rank has reported. Of a later one some figures are unknown, such as whether it updated.
+    /// It has only the series of another program, which need not have every step.
+    pub fn is_imported(&self) -> bool {
+        self.header.setup.backend == IMPORTED
+    }
+
+    /// The last step that every living rank has reported.
     pub fn steps(&self) -> u64 {
-        self.loss.iter().map(Series::last_step).min().unwrap_or(0).max(self.inherited.0)
+        self.contents.steps
+    }
+
+    /// The steps and the updates that it took over from its parent.
+    pub fn inherited(&self) -> (u64, u64) {
+        self.contents.inherited
     }
 
     /// The first step that is its own.
     pub fn first_step(&self) -> u64 {
-        self.inherited.0.saturating_add(1)
+        self.inherited().0.saturating_add(1)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &Name> {
+        self.contents.series.keys()
+    }
+
+    /// One series for each rank, one for the whole run, or none.
+    pub fn all(&self, name: &Name) -> &[Series] {
+        self.contents.series.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    /// It is empty if there is none. A series of the whole run is every rank's.
+    pub fn series(&self, name: &Name, rank: usize) -> &Series {
+        self.all(name).get(if name.is_by_rank() { rank } else { 0 }).unwrap_or(&NOTHING)
+    }
+
+    pub fn of_run(&self, figure: OfRun) -> &Series {
+        self.series(&Name::OfRun(figure), 0)
+    }
+
+    pub fn whole(&self, name: &str) -> &Series {
+        self.series(&Name::Whole(name.to_owned()), 0)
+    }
+
+    /// `loss`. In an import that has none, it is the series whose name comes nearest.
+    pub fn loss_name(&self) -> Name {
+        let likeness = |name: &&Name| {
+            let name = name.shown().unwrap_or_default().to_lowercase();
+            let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
+            (name != series::LOSS, !has(&["loss"]) || has(&["scale"]), has(&["val", "test", "epoch"]), name.len())
+        };
+        let shown = self.names().filter(|name| name.shown().is_some() && self.is_imported());
+        shown.min_by_key(likeness).cloned().unwrap_or(Name::ByRank(series::LOSS.to_owned()))
+    }
+
+    /// Over the ranks.
+    pub fn mean_losses(&self) -> &Series {
+        self.of_run(OfRun::MeanLoss)
     }
 
     /// A step whose decision was not recorded does not count.
     pub fn updates_until(&self, step: u64) -> u64 {
-        let own = self.lr.values(1..=step).len().saturating_sub(self.overflows_in(1..=step).len());
-        self.inherited.1.saturating_add(own as u64)
+        let decided = self.whole(series::LR).extent(self.first_step()..=step).count();
+        self.inherited().1.saturating_add(decided.saturating_sub(self.skipped_in(self.first_step()..=step)))
+    }
+
+    pub fn skipped_in(&self, steps: RangeInclusive<u64>) -> u64 {
+        self.of_run(OfRun::Skipped).extent(steps).count()
+    }
+
+    /// The earliest part of a step that overflowed in any of these.
+    pub fn worst_origin_in(&self, steps: RangeInclusive<u64>) -> Option<Origin> {
+        let skipped = Some(self.of_run(OfRun::Skipped).extent(steps)).filter(|skipped| skipped.has_finite())?;
+        ORIGINS.get(skipped.max as usize).copied()
     }
 
     pub fn overflows_in(&self, steps: RangeInclusive<u64>) -> &[Overflow] {
-        within(&self.overflows, steps, |overflow| overflow.step)
+        within(&self.contents.overflows, steps, |overflow| overflow.step)
     }
 
     pub fn scale_changes_in(&self, steps: RangeInclusive<u64>) -> &[ScaleChange] {
-        within(&self.scale_changes, steps, |change| change.step)
+        within(&self.contents.scale_changes, steps, |change| change.step)
     }
 
     /// The scale that the step after this one uses.
     pub fn scale_after(&self, step: u64) -> Option<f32> {
         let changed = self.scale_changes_in(step..=step).first().map(|change| change.to);
-        changed.or_else(|| self.loss_scale.values(1..=step).last().copied())
+        changed.or_else(|| self.whole(series::LOSS_SCALE).last_in(0..=step).map(|(_, scale)| scale))
     }
 
-    /// The mean over the ranks that have reported this step.
-    pub fn mean_loss(&self, step: u64) -> Option<f32> {
-        let losses: Vec<f64> = self.loss.iter().filter_map(|series| series.at(step)).map(f64::from).collect();
-        (!losses.is_empty()).then(|| (losses.iter().sum::<f64>() / losses.len() as f64) as f32)
+    pub fn placement(&self, rank: usize) -> Option<&Placement> {
+        self.contents.placements.get(&(rank as u32))
     }
 
-    fn add(&mut self, rank: usize, event: Event) {
-        let ranks = self.ranks();
-        match event {
-            Event::Step(step) => {
-                self.loss[rank].push(step.step, step.loss);
-                self.step_ms[rank].push(step.step, step.duration_us as f32 / 1e3);
-                self.timing.add_step(&step, ranks);
+    pub fn notes(&self) -> impl DoubleEndedIterator<Item = &Note> {
+        self.contents.notes.iter()
+    }
+
+    pub fn missing_events(&self) -> u64 {
+        self.contents.missing_events
+    }
+}
+
+/// By their value in [`OfRun::Skipped`].
+pub(crate) const ORIGINS: [Origin; 3] = [Origin::Reduce, Origin::Backward, Origin::Forward];
+
+impl Contents {
+    fn add(&mut self, fact: Fact) {
+        match fact {
+            Fact::Reached(step) => self.steps = self.steps.max(step),
+            Fact::Overflow(mut overflow) if self.overflows.len() < MAX_DETAILS => {
+                self.overflow_items += overflow.ranks.len() + overflow.tensors.len();
+                if self.overflow_items > MAX_OVERFLOW_ITEMS {
+                    (overflow.ranks, overflow.tensors) = (first_of(&overflow.ranks), first_of(&overflow.tensors));
+                }
+                self.overflows.push(overflow);
             }
-            Event::Decision(decision) => {
-                self.loss_scale.push(decision.step, decision.loss_scale);
-                self.lr.push(decision.step, decision.lr);
-                self.grad_norm.push(decision.step, decision.grad_norm);
+            Fact::ScaleChange(change) if self.scale_changes.len() < MAX_DETAILS => self.scale_changes.push(change),
+            Fact::Overflow(_) | Fact::ScaleChange(_) => {}
+            Fact::Resumed(resumed) => {
+                (self.parent, self.inherited) = (Some(resumed.parent), (resumed.steps, resumed.updates));
+                self.steps = self.steps.max(resumed.steps);
             }
-            Event::Logged { step, name, value } => {
-                self.logged.entry(name).or_insert_with(|| vec![Series::default(); ranks])[rank].push(step, value);
+            Fact::Placed(rank, placement) => drop(self.placements.insert(rank, placement)),
+            Fact::Missing(events) => self.missing_events = self.missing_events.saturating_add(events),
+            Fact::Note(note) => {
+                let kind = |kind: &NoteKind| std::mem::discriminant(kind);
+                let mut alike =
+                    (0..self.notes.len()).filter(|&index| kind(&self.notes[index].kind) == kind(&note.kind));
+                if let Some(oldest) = alike.next().filter(|_| alike.count() + 1 >= MAX_NOTES) {
+                    self.notes.remove(oldest);
+                }
+                self.notes.push_back(note);
             }
-            Event::Gauge { step, name, value } => {
-                self.gauges.entry(name).or_insert_with(|| vec![Series::default(); ranks])[rank].push(step, value);
-            }
-            Event::Resumed(resumed) => {
-                (self.header.parent, self.inherited) = (Some(resumed.parent), (resumed.steps, resumed.updates));
-            }
-            Event::Placed(placement) => self.placements[rank] = Some(placement),
-            Event::Collective(call) => self.timing.add_call(&call),
-            Event::Overflow(overflow) => self.overflows.push(overflow),
-            Event::ScaleChange(change) => self.scale_changes.push(change),
-            Event::LossReplaced { after_step } => self.loss_replacements.push(after_step),
-            Event::Missing { events } => self.missing_events = self.missing_events.saturating_add(events),
+            Fact::Sighting(index, sighting) if index < self.sightings.len() => self.sightings[index] = sighting,
+            Fact::Sighting(_, sighting) => self.sightings.push(sighting),
+            Fact::LossUnit(unit) => self.loss_unit = Some(unit),
         }
     }
+}
+
+fn first_of<T: Clone>(items: &[T]) -> Vec<T> {
+    items.first().cloned().into_iter().collect()
 }
 
 fn within<T>(sorted: &[T], steps: RangeInclusive<u64>, step: impl Fn(&T) -> u64) -> &[T] {

@@ -1,4 +1,6 @@
 //! A folder of runs: `ID.rkb` for a sealed one and `ID.live/` for one that is being recorded.
+//!
+//! A sealed file never changes, so a new name is kept beside it, in `ID.name`.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -7,12 +9,17 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use crate::error::During;
-use crate::format::{Frame, Reader, read_summary};
+use crate::format::Reader;
 use crate::live::{Contact, LiveFolder, Request};
-use crate::{Ending, Error, Header, Result, Run, Stream, salvage};
+use crate::summary::Summary;
+use crate::{Ending, Error, Header, Result, Run, State, Stream, archive, salvage};
 
 pub(crate) const SEALED: &str = "rkb";
 const LIVE: &str = "live";
+const NAME: &str = "name";
+const MAX_NAME_BYTES: usize = 200;
+/// A chain of resumed runs is drawn back this far.
+const MAX_ANCESTORS: usize = 100;
 
 #[derive(Clone, Debug)]
 pub struct Store {
@@ -20,8 +27,8 @@ pub struct Store {
     salvager: Vec<OsString>,
 }
 
-/// A run, without its events.
-#[derive(Clone, Debug)]
+/// A run, without its series.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
     pub header: Header,
     pub ending: Ending,
@@ -107,14 +114,74 @@ impl Store {
         }
     }
 
-    /// All of a run, as far as it has come.
+    /// A run as far as it has come. Every byte of a sealed one is checked first.
     pub fn load(&self, entry: &Entry) -> Result<Run> {
-        Stream::open(self, entry)?.catch_up()
+        if entry.ending.state != State::Live {
+            archive::verify(&entry.path)?;
+        }
+        self.open(entry)
+    }
+
+    /// Like [`Store::load`], but damage is found only when a question meets it: see [`Run::check`].
+    pub fn open(&self, entry: &Entry) -> Result<Run> {
+        Stream::new(self, entry).catch_up()
+    }
+
+    /// The parent of a run, with the steps of all its own ancestors, as far as the store has them.
+    pub fn ancestry(&self, run: &Run) -> Option<Run> {
+        let parent = |run: &Run| self.open(&self.entry(run.header.parent.as_ref()?).ok()?).ok();
+        let chain: Vec<Run> = std::iter::successors(parent(run), parent).take(MAX_ANCESTORS).collect();
+        chain.into_iter().rev().reduce(|older, mut younger| {
+            younger.adopt_steps_of(older);
+            younger
+        })
+    }
+
+    pub fn rename(&self, entry: &Entry, name: &str) -> Result<()> {
+        self.check_holds(entry)?;
+        check_name(name)?;
+        let path = self.path_of(&entry.header.id, NAME);
+        let partial = archive::partial_beside(&path).during("write", &path)?;
+        std::fs::write(&partial, name).and_then(|()| Ok(partial.persist(&path).map(drop)?)).during("write", &path)
+    }
+
+    pub fn delete(&self, entry: &Entry) -> Result<()> {
+        self.check_holds(entry)?;
+        check_has_ended(entry)?;
+        std::fs::remove_file(&entry.path).during("delete", &entry.path)?;
+        let _ = std::fs::remove_file(self.path_of(&entry.header.id, NAME));
+        let _ = std::fs::remove_dir_all(self.path_of(&entry.header.id, "damaged"));
+        Ok(())
+    }
+
+    /// Writes a sealed file, with the run's present name.
+    pub fn copy_out(&self, entry: &Entry, path: &Path) -> Result<()> {
+        check_has_ended(entry)?;
+        archive::copy(&entry.path, path, &entry.header)
     }
 
     /// Seals the run first if its writer has died.
     pub fn entry(&self, id: &str) -> Result<Entry> {
-        let sealed = self.path.join(format!("{id}.{SEALED}"));
+        let mut entry = self.entry_as_recorded(id)?;
+        if let Ok(name) = std::fs::read_to_string(self.path_of(id, NAME)) {
+            entry.header.setup.name = name;
+        }
+        Ok(entry)
+    }
+
+    pub(crate) fn path_of(&self, id: &str, extension: &str) -> PathBuf {
+        self.path.join(format!("{id}.{extension}"))
+    }
+
+    fn check_holds(&self, entry: &Entry) -> Result<()> {
+        if [SEALED, LIVE].iter().any(|kind| self.path_of(&entry.header.id, kind) == entry.path) {
+            return Ok(());
+        }
+        Err(Error::Refused(format!("{} is not in the store\nhelp: `rankbook import` adds it", entry.path.display())))
+    }
+
+    fn entry_as_recorded(&self, id: &str) -> Result<Entry> {
+        let sealed = self.path_of(id, SEALED);
         if sealed.exists() {
             return sealed_entry(sealed);
         }
@@ -127,23 +194,21 @@ impl Store {
     }
 
     pub(crate) fn live_path(&self, id: &str) -> PathBuf {
-        self.path.join(format!("{id}.{LIVE}"))
+        self.path_of(id, LIVE)
     }
 
     fn live_entry(&self, id: &str) -> Result<Option<Entry>> {
         let live = LiveFolder::read(&self.live_path(id))?;
-        let ending = match live.contact(Request::Summary) {
+        let summary = match live.contact(Request::Summary) {
             Contact::Dead => return self.salvage(&live.path).map(|()| None),
             Contact::OutOfReach => None,
             Contact::Connected(socket) => {
                 let mut reader = Reader::new(socket, &live.path);
-                match reader.opening().and_then(|_| reader.frame()) {
-                    Ok(Frame::Ending(progress)) => Some(progress),
-                    _ => None,
-                }
+                reader.opening().and_then(|_| reader.summary()).ok()
             }
         };
-        Ok(Some(Entry { header: live.header, ending: ending.unwrap_or_else(Ending::of_new_run), path: live.path }))
+        let (header, ending) = summary.map_or((live.header, Ending::default()), |it| (it.header, it.ending));
+        Ok(Some(Entry { header, ending, path: live.path }))
     }
 
     fn salvage(&self, folder: &Path) -> Result<()> {
@@ -168,7 +233,22 @@ fn header_of_damaged(error: &Error) -> Option<Header> {
     Reader::new(std::fs::File::open(path).ok()?, path).opening().ok()
 }
 
-fn sealed_entry(path: PathBuf) -> Result<Entry> {
-    let (header, ending) = read_summary(&path)?;
+pub(crate) fn sealed_entry(path: PathBuf) -> Result<Entry> {
+    let Summary { header, ending, .. } = archive::read_summary(&path)?;
     Ok(Entry { header, ending, path })
+}
+
+pub(crate) fn check_name(name: &str) -> Result<()> {
+    if name.trim().is_empty() || name.len() > MAX_NAME_BYTES || name == "latest" {
+        return Err(Error::Refused(format!("a name must have 1 to {MAX_NAME_BYTES} bytes, and cannot be `latest`")));
+    }
+    Ok(())
+}
+
+fn check_has_ended(entry: &Entry) -> Result<()> {
+    if entry.ending.state == State::Live {
+        let help = "help: it ends when its trainer is dropped, or at :restart";
+        return Err(Error::Refused(format!("the run {} is still being recorded\n{help}", entry.header.id)));
+    }
+    Ok(())
 }

@@ -67,6 +67,23 @@ pub fn bytes(count: u64) -> String {
     }
 }
 
+pub const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+
+/// A bar for each value, from the least to the greatest.
+pub fn bars(values: &[Option<f32>]) -> String {
+    let finite = || values.iter().flatten().copied().filter(|value| value.is_finite());
+    let (low, high) = (finite().fold(f32::MAX, f32::min), finite().fold(f32::MIN, f32::max));
+    let bar = |value: f32| {
+        if value.is_finite() { BARS[(((value - low) / (high - low) * 7.0).round() as usize).min(7)] } else { '!' }
+    };
+    values.iter().map(|value| value.map_or(' ', bar)).collect()
+}
+
+/// For HTML.
+pub fn escaped(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+}
+
 pub fn local_time(time: chrono::DateTime<chrono::Utc>) -> String {
     time.with_timezone(&chrono::Local).format("%Y-%m-%d %H:%M:%S").to_string()
 }

@@ -59,6 +59,14 @@ impl Sandbox {
         serde_json::from_str(&self.stdout(&["report", run, "--json"])).unwrap()
     }
 
+    /// The kind, ranks and steps of each finding that is more than a note.
+    #[track_caller]
+    pub fn alarms(&self, run: &str) -> Value {
+        let report = self.report(run);
+        let serious = report["findings"].as_array().unwrap().iter().filter(|finding| finding["level"] != "note");
+        serious.map(|finding| json!([finding["kind"], finding["ranks"], finding["steps"]])).collect()
+    }
+
     pub fn write_notebook(&self, name: &str, cells: &[&str]) {
         let cells: Vec<_> =
             cells.iter().map(|code| json!({ "cell_type": "code", "source": code, "metadata": {} })).collect();

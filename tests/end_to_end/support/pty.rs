@@ -89,6 +89,7 @@ impl Pty {
         self.reader.take().unwrap().join().unwrap();
         let terminal = self.terminal.lock().unwrap();
         assert!(!terminal.screen().alternate_screen() && !terminal.screen().hide_cursor());
+        assert_eq!(terminal.screen().mouse_protocol_mode(), vt100::MouseProtocolMode::None);
         assert_eq!(modes(&*self.master), self.cooked);
         self.child.wait().unwrap().exit_code()
     }

@@ -9,7 +9,7 @@ use ratatui::layout::Rect;
 use ratatui::style::Style;
 
 use super::Scene;
-use super::paint::Paint;
+use super::paint::{Paint, width_of};
 use crate::axis::Axis;
 
 /// A braille cell's bit for each row and column of its dots.
@@ -19,18 +19,42 @@ pub(super) struct Line {
     /// One for each column of dots.
     pub(super) extents: Vec<Extent>,
     pub(super) style: Style,
-    /// A backdrop gives its colour to a cell only if no other line passes through.
-    pub(super) is_backdrop: bool,
+    pub(super) stroke: Stroke,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stroke {
+    /// A step that is missing is a gap.
+    Solid,
+    /// For a series that only some steps have.
+    Bridging,
+    /// It gives its colour to a cell only if no other line passes through.
+    Backdrop,
+    /// A `◆` for each point.
+    Marks,
 }
 
 impl Line {
-    pub(super) fn of(scene: &Scene<'_>, series: &Series, style: Style) -> Self {
+    pub(super) fn of(scene: &Scene<'_>, series: &Series, style: Style, stroke: Stroke) -> Self {
         let axis = scene.axis.doubled();
         Self {
             extents: (0..axis.columns).map(|column| series.extent(scene.visible(axis, column))).collect(),
             style,
-            is_backdrop: false,
+            stroke,
         }
+    }
+
+    /// An average in which each step keeps this share of the one before.
+    pub(super) fn smoothed(&self, keep: f64, axis: Axis) -> Self {
+        let (mut sum, mut weight) = (0.0, 0.0);
+        let repeats = (f64::from(axis.doubled().columns) / axis.steps as f64).max(1.0);
+        let average = |extent: &Extent| {
+            let Some(mean) = extent.mean() else { return Extent::EMPTY };
+            let kept = keep.powf(extent.finite as f64 / repeats);
+            (sum, weight) = (sum * kept + f64::from(mean) * (1.0 - kept), weight * kept + 1.0 - kept);
+            Extent::of((sum / weight) as f32)
+        };
+        Self { extents: self.extents.iter().map(average).collect(), ..*self }
     }
 }
 
@@ -84,8 +108,17 @@ pub(super) fn draw(scene: &Scene<'_>, area: Rect, lines: &[Line], wants_log: boo
     for (index, position) in area.positions().enumerate() {
         let passing = lines.iter().zip(&dots).filter(|(_, dots)| dots[index] != 0);
         let bits = passing.clone().fold(0, |bits, (_, dots)| bits | dots[index]);
-        if let Some((line, _)) = passing.max_by_key(|(line, dots)| (!line.is_backdrop, dots[index].count_ones())) {
+        if let Some((line, _)) =
+            passing.max_by_key(|(line, dots)| (line.stroke != Stroke::Backdrop, dots[index].count_ones()))
+        {
             buffer.mark(position.x, position.y, char::from_u32(0x2800 + u32::from(bits)).unwrap_or('*'), line.style);
+        }
+    }
+    for line in lines.iter().filter(|line| line.stroke == Stroke::Marks) {
+        for (column, extent) in
+            (0_u16..).zip(&line.extents).filter(|(column, it)| it.has_finite() && is_marked(scene, *column))
+        {
+            buffer.mark(area.x + column / 2, area.y + heights.level(extent.max, area.height * 4) / 4, '◆', line.style);
         }
     }
     let extents = lines.iter().flat_map(|line| (0_u16..).zip(&line.extents));
@@ -93,7 +126,7 @@ pub(super) fn draw(scene: &Scene<'_>, area: Rect, lines: &[Line], wants_log: boo
         if heights.log && extent.min <= 0.0 {
             buffer.mark(area.x + column / 2, area.bottom() - 1, 'v', scene.theme.alarm());
         }
-        if extent.any_not_finite {
+        if extent.not_finite > 0 {
             buffer.mark(area.x + column / 2, area.y, '!', scene.theme.alarm());
         }
     }
@@ -103,19 +136,25 @@ pub(super) fn draw(scene: &Scene<'_>, area: Rect, lines: &[Line], wants_log: boo
 /// Whether a mark belongs at this column of dots. A step that is wider than a cell gets one, at its middle.
 fn is_marked(scene: &Scene<'_>, column: u16) -> bool {
     let step = *scene.axis.doubled().steps_under(column).start();
-    scene.axis.steps >= scene.axis.columns.into() || scene.axis.column_of(step) == column / 2
+    scene.axis.steps >= scene.axis.doubled().columns.into() || scene.axis.column_of(step) == column / 2
 }
 
 /// The top and bottom dot of each column.
 fn spans(line: &Line, heights: &Heights, axis: Axis, area: Rect) -> Vec<Option<(u16, u16)>> {
     let span = |extent: &Extent| {
         let lowest = if heights.log { extent.min_positive } else { extent.min };
-        lowest.is_finite().then(|| (heights.level(extent.max, area.height * 4), heights.level(lowest, area.height * 4)))
+        (lowest.is_finite() && line.stroke != Stroke::Marks)
+            .then(|| (heights.level(extent.max, area.height * 4), heights.level(lowest, area.height * 4)))
     };
     let mut spans: Vec<_> = line.extents.iter().map(span).collect();
     // Where a step is wider than a column, the line slopes from the middle of one step to that of the next.
-    for step in (axis.first..axis.last()).take_while(|_| axis.steps < axis.columns.into()) {
-        let (from, to) = (usize::from(axis.column_of(step)), usize::from(axis.column_of(step + 1)));
+    let middles: Vec<usize> = match axis.steps < axis.columns.into() {
+        true => (axis.first..=axis.last()).map(|step| axis.column_of(step).into()).collect(),
+        false => (0..spans.len()).collect(),
+    };
+    let ends: Vec<usize> =
+        middles.into_iter().filter(|&x| line.stroke != Stroke::Bridging || spans[x].is_some()).collect();
+    for (&from, &to) in ends.iter().zip(ends.iter().skip(1)) {
         let Some((left, right)) = spans[from].zip(spans[to]) else { continue };
         for (offset, span) in spans[from..to].iter_mut().enumerate() {
             let share = offset as f32 / (to - from) as f32;
@@ -140,4 +179,31 @@ fn rasterise(spans: &[Option<(u16, u16)>], area: Rect) -> Vec<u8> {
         }
     }
     cells
+}
+
+/// Takes two rows.
+pub(super) fn draw_axis(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
+    buffer.rule(area);
+    buffer.edge(area, 0, "", '└');
+    buffer.edge(area, 1, "step", ' ');
+    let place = |step: u64, label: &str| {
+        let (x, width) = (area.x + scene.axis.column_of(step), width_of(label).min(area.width));
+        (x, Rect { x: x.saturating_sub(width / 2).clamp(area.x, area.right() - width), width, ..area })
+    };
+    let mut taken = Vec::new();
+    if scene.cursor >= scene.axis.first {
+        let label = format!("[{}]", text::count(scene.cursor));
+        let (x, room) = place(scene.cursor, &label);
+        buffer.mark(x, area.y, '▲', Style::new());
+        buffer.left(room, 1, &label, Style::new().bold());
+        taken.push(room);
+    }
+    for step in scene.axis.ticks(width_of(&text::count(scene.axis.last())) + 6) {
+        let (x, room) = place(step, &text::count(step));
+        if !taken.iter().any(|other: &Rect| other.intersects(Rect { x: room.x - 1, width: room.width + 2, ..room })) {
+            buffer.mark(x, area.y, '┬', Style::new().dim());
+            buffer.left(room, 1, &text::count(step), Style::new());
+            taken.push(room);
+        }
+    }
 }

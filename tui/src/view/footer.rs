@@ -1,38 +1,48 @@
 //! The last lines: a finding, and the status bar.
 
-use rankbook_runs::findings::Level;
-use rankbook_runs::{State, text};
+use rankbook_runs::findings::{Kind, Level};
+use rankbook_runs::{OfRun, State, text};
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 use ratatui::style::Style;
 
 use super::paint::{Paint, width_of};
-use super::{Scene, scale};
+use super::{Scene, overview};
 use crate::axis::Axis;
-use crate::dashboard::Time;
+use crate::dashboard::{Prompt, Time};
 
 /// The rate is taken over this many steps.
 const RATE_STEPS: u64 = 50;
 
-pub(super) fn mark(level: Level) -> char {
-    match level {
-        Level::Error => '✕',
-        Level::Warning => '▲',
-        Level::Note => '·',
+pub(super) fn marked(kind: Kind) -> String {
+    match kind.level() {
+        Level::Error => format!("✕ {kind}"),
+        Level::Warning => format!("▲ {kind}"),
+        Level::Note => format!("· {kind}"),
     }
 }
 
+pub(super) fn style_of(scene: &Scene<'_>, level: Level) -> Style {
+    if level == Level::Note { Style::new() } else { scene.theme.alarm() }
+}
+
+/// It is drawn last, so that it can tell of damage that the panes have met.
 pub(super) fn draw(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
     buffer.rule(area);
     let line = |row: u16| Rect::new(1, area.y + row, area.width - 2, 1);
     draw_finding(scene, line(1), buffer);
     match (&scene.dashboard.prompt, &scene.dashboard.notice) {
-        (Some(typed), _) => {
-            _ = buffer.left(line(2), 0, &format!("go to step, or r and a rank: {}█", text::inert(typed)), Style::new())
+        (Some((prompt, typed)), _) => {
+            let question = if *prompt == Prompt::GoTo { "go to step, or r and a rank" } else { "show rows with" };
+            buffer.left(line(2), 0, &format!("{question}: {}█", text::inert(typed)), Style::new());
         }
-        (_, Some(notice)) => _ = buffer.left(line(2), 0, &text::inert(notice), Style::new().bold()),
+        (_, Some(notice)) => _ = buffer.left(line(2), 0, &first_line(notice), Style::new().bold()),
         _ => draw_status(scene, line(2), buffer),
     }
+}
+
+fn first_line(text: &str) -> String {
+    text::inert(text.lines().next().unwrap_or_default())
 }
 
 fn after(x: u16, line: Rect) -> Rect {
@@ -40,35 +50,52 @@ fn after(x: u16, line: Rect) -> Rect {
 }
 
 fn draw_finding(scene: &Scene<'_>, mut line: Rect, buffer: &mut Buffer) {
-    let ending = scene.run.reason.as_ref().filter(|_| scene.end == scene.run.steps());
-    let ending = ending.map(|reason| (Level::Error, scene.run.state.to_string(), reason.as_str(), ""));
-    let findings = scene
-        .findings
-        .iter()
-        .map(|finding| (finding.level, finding.kind.to_owned(), finding.evidence.as_str(), finding.advice));
-    let all: Vec<_> = ending.into_iter().chain(findings).collect();
-    let index = scene.dashboard.finding.checked_rem(all.len());
-    let Some((index, (level, kind, evidence, advice))) = index.map(|index| (index, &all[index])) else {
-        buffer.left(line, 0, "No findings.", Style::new().dim());
-        return;
+    // Of the worst, the one at the cursor.
+    let all_worst = scene.findings.iter().take_while(|it| it.kind.level() == scene.findings[0].kind.level());
+    let worst = all_worst.min_by_key(|it| !(it.steps[0]..=it.steps[1]).contains(&scene.cursor));
+    let run = scene.run;
+    let reason = run.reason.as_ref().filter(|_| scene.end == run.steps());
+    let reason =
+        reason.filter(|_| run.state == State::Crashed || worst.is_none_or(|it| it.kind.level() != Level::Error));
+    let (heading, level, evidence, advice) = match (run.check(), reason, worst) {
+        (Err(damage), ..) => ("✕ damaged".to_owned(), Level::Error, first_line(&damage.to_string()), ""),
+        (_, Some(reason), _) => (format!("✕ {}", run.state), Level::Error, reason.clone(), ""),
+        (_, _, Some(it)) => {
+            (marked(it.kind), it.kind.level(), format!("{}: {}", text::step_range(it.steps), it.evidence), &*it.advice)
+        }
+        _ => {
+            buffer.left(line, 0, "No findings.", Style::new().dim());
+            return;
+        }
     };
-    if all.len() > 1 {
-        let counter = format!("f {} of {}", index + 1, all.len());
+    if scene.findings.len() + usize::from(reason.is_some()) > 1 {
+        let counter = format!("f lists {}", scene.findings.len());
         buffer.right(line, 0, &counter, Style::new().dim());
         line.width -= width_of(&counter) + 2;
     }
-    let style = if *level == Level::Note { Style::new() } else { scene.theme.alarm() };
-    let x = buffer.left(line, 0, &format!("{} {kind}  ", mark(*level)), style);
-    let x = buffer.left(after(x, line), 0, &text::inert(evidence), Style::new());
+    let x = buffer.left(line, 0, &format!("{heading}  "), style_of(scene, level));
+    let evidence = text::inert(&evidence);
+    let mut clauses = evidence.as_str();
+    while let Some((fewer, _)) =
+        clauses.rsplit_once("; ").or_else(|| clauses.rsplit_once(", against")).or_else(|| clauses.rsplit_once(", and"))
+        && width_of(clauses) > after(x, line).width
+    {
+        clauses = fewer;
+    }
+    let x = buffer.left(after(x, line), 0, clauses, Style::new());
     if after(x + 2, line).width >= width_of(advice) {
-        buffer.left(after(x + 2, line), 0, advice, Style::new().dim());
+        buffer.left(after(x + 2, line), 0, &text::inert(advice), Style::new().dim());
     }
 }
 
 fn draw_status(scene: &Scene<'_>, line: Rect, buffer: &mut Buffer) {
     let (run, step) = (scene.run, text::count(scene.end));
-    let mut facts = vec![format!("{} updates", text::count(run.updates_until(scene.end)))];
-    facts.extend((run.missing_events > 0).then(|| format!("{} events missing", text::count(run.missing_events))));
+    let mut facts =
+        Vec::from_iter((!run.is_imported()).then(|| format!("{} updates", text::count(run.updates_until(scene.end)))));
+    facts.extend(
+        Some(&scene.dashboard.choices().filter).filter(|it| !it.is_empty()).map(|it| format!("/{}", text::inert(it))),
+    );
+    facts.extend((run.missing_events() > 0).then(|| format!("{} events missing", text::count(run.missing_events()))));
     let x = match scene.dashboard.time {
         Time::Watch { held_cursor, frozen_at } => {
             facts.insert(0, format!("step {step}"));
@@ -113,17 +140,19 @@ fn draw_status(scene: &Scene<'_>, line: Rect, buffer: &mut Buffer) {
 }
 
 fn rate(scene: &Scene<'_>) -> Option<String> {
-    let recent = scene.run.timing.step_us.values(scene.end.saturating_sub(RATE_STEPS - 1)..=scene.end);
+    let recent = scene.run.of_run(OfRun::StepUs).values(scene.end.saturating_sub(RATE_STEPS - 1)..=scene.end);
     let rate = 1e6 * recent.len() as f32 / recent.iter().sum::<f32>();
     rate.is_finite().then(|| format!("{rate:.precision$} steps/s", precision = if rate < 10.0 { 2 } else { 0 }))
 }
 
 /// The whole run, with its overflows and the playhead. Returns the column after it.
 fn draw_timeline(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) -> u16 {
-    let axis = Axis { first: 1, steps: scene.run.steps().max(1), columns: area.width };
-    let playhead = axis.column_of(scene.end.max(1));
+    let first = scene.run.first_step();
+    let axis = Axis { first, steps: scene.run.steps().saturating_sub(first) + 1, columns: area.width };
+    let playhead = axis.column_of(scene.end.max(first));
+    scene.layout.borrow_mut().charts.push((area, axis));
     for column in 0..axis.columns {
-        let (symbol, style) = match scale::overflow_mark(scene, axis.steps_under(column)) {
+        let (symbol, style) = match overview::overflow_mark(scene, axis.steps_under(column)) {
             _ if column == playhead => ('●', Style::new().bold()),
             Some(mark) => mark,
             None if column < playhead => ('━', scene.theme.line(0)),

@@ -1,44 +1,42 @@
 //! Draws the dashboard. Nothing here changes it, reads a clock or costs by the run's length.
 //!
-//! ```text
-//!  title
-//! ─ loss ────────────────────── at step 140 ─
-//!    labels │ chart            │ side
-//! ─ loss scale ──────────────────────────────
-//!    labels │ chart, skipped   │ side
-//! ─ time ────────────────────────────────────
-//!    labels │ bars, step axis  │ side
-//! ───────────────────────────────────────────
-//!  finding
-//!  status
-//! ```
-//!
-//! In a narrow terminal the side column becomes one line above the footer.
+//! Every screen has the header above it and the footer below, and is made of panes that each begin with a rule.
 
 mod chart;
+mod collectives;
 mod footer;
-mod help;
-mod loss;
+mod header;
+mod numerics;
+mod overlay;
+mod overview;
 mod paint;
-mod scale;
-mod time;
+mod ranks;
+mod runs;
+mod table;
+
+use std::cell::RefCell;
+use std::ops::RangeInclusive;
 
 use rankbook_runs::findings::{self, Finding};
-use rankbook_runs::{Run, State, text};
+use rankbook_runs::{Run, Series, State, text};
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 use ratatui::style::Style;
 
 use crate::axis::Axis;
-use crate::{Dashboard, Theme};
+use crate::dashboard::Screen;
+use crate::{Dashboard, Layout, Theme};
 use paint::Paint;
 
 const LABELS: u16 = 9;
 const SIDE: u16 = 28;
 const LEAST_WIDTH_WITH_SIDE: u16 = 96;
 const LEAST_SIZE: (u16, u16) = (60, 16);
+/// Tables sum up this many steps, up to the cursor.
+const WINDOW: u64 = 100;
 
 /// What every pane is drawn from.
+#[derive(Clone, Copy)]
 struct Scene<'a> {
     dashboard: &'a Dashboard,
     run: &'a Run,
@@ -46,10 +44,11 @@ struct Scene<'a> {
     axis: Axis,
     end: u64,
     cursor: u64,
-    findings: Vec<Finding>,
+    findings: &'a [Finding],
+    layout: &'a RefCell<Layout>,
 }
 
-/// The rows of one pane, below its rule.
+/// A pane with a chart.
 #[derive(Clone, Copy)]
 struct Pane {
     rule: Rect,
@@ -58,31 +57,30 @@ struct Pane {
     side: Rect,
 }
 
-/// The width of the charts in a terminal of this width.
-pub(crate) fn chart_columns(width: u16) -> u16 {
-    width.saturating_sub(LABELS + if width >= LEAST_WIDTH_WITH_SIDE { SIDE } else { 1 })
-}
-
-pub fn draw(dashboard: &Dashboard, theme: Theme, buffer: &mut Buffer) {
-    let (area, end) = (buffer.area, dashboard.end());
-    let scene = Scene {
-        dashboard,
-        run: &dashboard.run,
-        theme,
-        axis: dashboard.axis(chart_columns(area.width)),
-        end,
-        cursor: dashboard.cursor(),
-        findings: findings::until(&dashboard.run, end),
-    };
+pub fn draw(dashboard: &Dashboard, theme: Theme, buffer: &mut Buffer) -> Layout {
+    let (area, end, run) = (buffer.area, dashboard.end(), &dashboard.run);
+    let columns = area.width.saturating_sub(LABELS + if area.width >= LEAST_WIDTH_WITH_SIDE { SIDE } else { 1 });
+    let (findings, layout) = (&findings::until(run, end), RefCell::new(Layout { columns, ..Layout::default() }));
+    let (axis, cursor) = (dashboard.axis(columns), dashboard.cursor());
+    let scene = &Scene { dashboard, run, theme, axis, end, cursor, findings, layout: &layout };
     if area.width < LEAST_SIZE.0 || area.height < LEAST_SIZE.1 {
-        draw_as_text(&scene, buffer);
+        draw_as_text(scene, buffer);
     } else {
-        draw_overview(&scene, buffer);
-    }
-    if dashboard.help {
-        help::draw(buffer);
+        let body = Rect { y: 1, height: area.height - 4, ..area };
+        header::draw(scene, buffer);
+        match (dashboard.screen, scene.why_empty()) {
+            (Screen::Runs, _) => runs::draw(scene, body, buffer),
+            (_, Some(why)) => buffer.centred(body, body.height / 2, why, Style::new()),
+            (Screen::Overview, _) => overview::draw(scene, body, buffer),
+            (Screen::Ranks, _) => ranks::draw(scene, body, buffer),
+            (Screen::Numerics, _) => numerics::draw(scene, body, buffer),
+            (Screen::Collectives, _) => collectives::draw(scene, body, buffer),
+        }
+        overlay::draw(scene, body, buffer);
+        footer::draw(scene, Rect { y: body.bottom(), height: 3, ..area }, buffer);
     }
     theme.finish(buffer);
+    layout.take()
 }
 
 /// For when there is no run to show.
@@ -94,81 +92,12 @@ pub(crate) fn draw_message(lines: &[String], theme: Theme, buffer: &mut Buffer) 
     theme.finish(buffer);
 }
 
-fn draw_overview(scene: &Scene<'_>, buffer: &mut Buffer) {
-    let Rect { width, height, .. } = buffer.area;
-    let has_side = width >= LEAST_WIDTH_WITH_SIDE;
-    let footer_top = height - 3;
-    let charts = footer_top - u16::from(!has_side) - 1 - (time::ROWS + 1) - 2;
-    let scale_rows = (charts * 2 / 5).clamp(2, 10);
-    let mut top = 1;
-    let [loss, scale, time] = [charts - scale_rows, scale_rows, time::ROWS].map(|rows| {
-        let (rule, chart) = (Rect::new(0, top, width, 1), Rect::new(LABELS, top + 1, scene.axis.columns, rows));
-        top += rows + 1;
-        Pane {
-            rule,
-            chart,
-            side: if has_side { Rect::new(chart.right() + 2, chart.y, SIDE - 3, rows) } else { Rect::ZERO },
-        }
-    });
-
-    draw_title(scene, buffer);
-    loss::draw(scene, loss, buffer);
-    scale::draw(scene, scale, buffer);
-    time::draw(scene, time, buffer);
-    if scene.end == 0 {
-        let why = if scene.run.state == State::Live {
-            "The trainer has not taken a step yet."
-        } else {
-            "This run took no steps."
-        };
-        buffer.centred(loss.chart, loss.chart.height / 2, why, Style::new());
-    } else if !has_side {
-        buffer.left(Rect::new(1, footer_top - 1, width - 2, 1), 0, &readout(scene), Style::new());
-    }
-    footer::draw(scene, Rect::new(0, footer_top, width, 3), buffer);
-}
-
-fn draw_title(scene: &Scene<'_>, buffer: &mut Buffer) {
-    let (header, line) = (&scene.run.header, Rect::new(1, 0, buffer.area.width - 2, 1));
-    let ranks = if scene.run.ranks() == 1 {
-        "1 rank".to_owned()
-    } else {
-        format!("{} ranks", text::count(scene.run.ranks() as u64))
-    };
-    let facts =
-        text::inert(&format!(" {:.6} · {ranks} · {} · {}", header.id, header.setup.backend, header.setup.precision));
-    let after_name = buffer.left(
-        Rect { width: line.width / 2 - 4, ..line },
-        0,
-        &text::inert(&header.setup.name),
-        Style::new().bold(),
-    );
-    buffer.left(Rect { x: after_name, width: line.right() - after_name, ..line }, 0, &facts, Style::new());
-}
-
-/// The side column in one line.
-fn readout(scene: &Scene<'_>) -> String {
-    let losses = loss::listed_ranks(scene, 4).map(|rank| format!("r{rank} {}", scene.at_cursor(&scene.run.loss[rank])));
-    let overflow = scene.run.overflows_in(scene.cursor..=scene.cursor).first().map(|overflow| {
-        format!("skipped: {}, {}", overflow.origin, rankbook_events::RankSet::from(&overflow.ranks[..]))
-    });
-    let last = overflow.or_else(|| scale::summary(scene).map(|scale| format!("scale {scale}"))).unwrap_or_default();
-    let mut line = format!("step {}  ", text::count(scene.cursor));
-    // Whole ranks are left out, since a cut one could be read as another's.
-    for loss in losses {
-        if paint::width_of(&format!("{line}{loss}  {last}")) < scene.axis.columns + LABELS {
-            line += &format!("{loss}  ");
-        }
-    }
-    line + &last
-}
-
 fn draw_as_text(scene: &Scene<'_>, buffer: &mut Buffer) {
     let lines = [
         Some(format!("step {}, {}", text::count(scene.cursor), scene.run.state)),
-        scene.run.mean_loss(scene.cursor).map(|loss| format!("loss {}", text::number(loss))),
-        scale::summary(scene).map(|scale| format!("scale {scale}")),
-        scene.findings.first().map(|finding| format!("{} {}", footer::mark(finding.level), finding.kind)),
+        scene.run.mean_losses().last_in(0..=scene.cursor).map(|(_, loss)| format!("loss {}", text::number(loss))),
+        overview::scale_at_cursor(scene).map(|scale| format!("scale {scale}")),
+        scene.findings.first().map(|finding| footer::marked(finding.kind)),
         Some("Charts need 60×16.".to_owned()),
     ];
     for (row, line) in (0..).zip(lines.into_iter().flatten()) {
@@ -177,36 +106,92 @@ fn draw_as_text(scene: &Scene<'_>, buffer: &mut Buffer) {
 }
 
 impl Scene<'_> {
-    /// The steps under a column of `axis`, as far as the view's end.
-    fn visible(&self, axis: Axis, column: u16) -> std::ops::RangeInclusive<u64> {
+    fn why_empty(&self) -> Option<&'static str> {
+        match self.run.state {
+            _ if self.run.is_imported() => (self.dashboard.screen != Screen::Overview)
+                .then_some("An imported run has only its series, which the Overview shows."),
+            _ if self.end >= self.run.first_step() => None,
+            State::Live => Some("The trainer has not taken a step yet."),
+            _ => Some("This run took no steps."),
+        }
+    }
+
+    /// The rows of this pane, from its rule down. `area` starts at the screen's left edge.
+    fn pane(&self, area: Rect) -> Pane {
+        let chart = Rect::new(LABELS, area.y + 1, self.axis.columns, area.height.saturating_sub(1));
+        let side = Rect { x: chart.right() + 2, width: SIDE - 3, ..chart };
+        Pane {
+            rule: Rect { height: 1, ..area },
+            chart,
+            side: if area.width >= LEAST_WIDTH_WITH_SIDE { side } else { Rect::ZERO },
+        }
+    }
+
+    /// Two panes, of which the upper would like this many rows. One that another's enlargement hides is `None`.
+    fn two_panes(&self, area: Rect, wanted: usize) -> [Option<Rect>; 2] {
+        let upper = Rect { height: wanted.clamp(2, usize::from(area.height / 2)) as u16, ..area };
+        match self.dashboard.choices().enlarged {
+            0 => [Some(upper), Some(Rect { y: upper.bottom(), height: area.height - upper.height, ..area })],
+            1 => [Some(area), None],
+            _ => [None, Some(area)],
+        }
+    }
+
+    /// The steps that tables sum up.
+    fn window(&self) -> RangeInclusive<u64> {
+        self.cursor.saturating_sub(WINDOW - 1).max(self.run.first_step())..=self.cursor
+    }
+
+    /// The steps under a column of `axis`, as far as the view's end. Only an import has a step 0.
+    fn visible(&self, axis: Axis, column: u16) -> RangeInclusive<u64> {
         let steps = axis.steps_under(column);
-        *steps.start()..=self.end.min(*steps.end())
+        (if *steps.start() == 1 { 0 } else { *steps.start() })..=self.end.min(*steps.end())
     }
 
     /// Like `visible`, but a step that is wider than a column is under its middle one alone.
-    fn marked(&self, column: u16) -> std::ops::RangeInclusive<u64> {
-        let steps = self.visible(self.axis, column);
-        let is_middle = self.axis.steps >= self.axis.columns.into() || self.axis.column_of(*steps.start()) == column;
-        *steps.start()..=if is_middle { *steps.end() } else { 0 }
+    fn marked(&self, column: u16) -> RangeInclusive<u64> {
+        let first = *self.axis.steps_under(column).start();
+        let is_middle = self.axis.steps >= self.axis.columns.into() || self.axis.column_of(first) == column;
+        first..=if is_middle { *self.visible(self.axis, column).end() } else { 0 }
     }
 
-    fn in_view(&self) -> std::ops::RangeInclusive<u64> {
+    fn in_view(&self) -> RangeInclusive<u64> {
         self.axis.first..=self.end.min(self.axis.last())
     }
 
-    fn at_cursor(&self, series: &rankbook_runs::Series) -> String {
+    fn at_cursor(&self, series: &Series) -> String {
         series.at(self.cursor).map_or("-".to_owned(), text::number)
     }
 
-    /// A line down through the empty cells of a chart.
+    /// For a series that only some steps have.
+    fn by_cursor(&self, series: &Series) -> String {
+        series.last_in(0..=self.cursor).map_or("-".to_owned(), |(_, value)| text::number(value))
+    }
+
+    /// Whether a row with these words passes the screen's filter.
+    fn passes(&self, words: impl FnOnce() -> String) -> bool {
+        let filter = &self.dashboard.choices().filter;
+        filter.is_empty() || words().to_lowercase().contains(&filter.to_lowercase())
+    }
+
+    /// A line down through the empty cells of a chart, in which the mouse then moves the cursor.
     fn draw_cursor(&self, chart: Rect, buffer: &mut Buffer) {
-        if self.cursor > 0 {
-            let x = chart.x + self.axis.column_of(self.cursor);
-            for y in chart.top()..chart.bottom() {
-                if buffer[(x, y)].symbol() == " " {
-                    buffer.mark(x, y, '┊', Style::new().dim());
-                }
+        self.layout.borrow_mut().charts.push((chart, self.axis));
+        let x = chart.x + self.axis.column_of(self.cursor.max(self.axis.first));
+        for y in chart.top()..chart.bottom() {
+            if buffer[(x, y)].symbol() == " " {
+                buffer.mark(x, y, '┊', Style::new().dim());
             }
         }
     }
+}
+
+/// Eight bars over these steps.
+fn trend(series: &Series, steps: RangeInclusive<u64>) -> String {
+    let axis = Axis { first: *steps.start(), steps: steps.end().saturating_sub(*steps.start()) + 1, columns: 8 };
+    text::bars(&(0..axis.columns).map(|column| series.extent(axis.steps_under(column)).mean()).collect::<Vec<_>>())
+}
+
+fn steps_of(steps: &RangeInclusive<u64>) -> String {
+    text::step_range([*steps.start(), *steps.end()])
 }

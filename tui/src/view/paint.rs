@@ -1,5 +1,6 @@
 //! Ways to put text on a frame. None can write outside its area.
 
+use rankbook_runs::text::BARS;
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 use ratatui::style::Style;
@@ -29,6 +30,15 @@ pub(super) trait Paint {
         self.right(area, row, value, style);
     }
 
+    /// Fills this share of the area's first column, from the bottom, and always a little of it.
+    fn bar(&mut self, area: Rect, share: f32, style: Style) {
+        let top = (usize::from(area.height) * BARS.len()).saturating_sub(1);
+        let level = ((share * top as f32) as usize).min(top);
+        for (row, y) in (0..=level / BARS.len()).zip((area.top()..area.bottom()).rev()) {
+            self.mark(area.x, y, BARS[(level - row * BARS.len()).min(BARS.len() - 1)], style);
+        }
+    }
+
     fn rule(&mut self, line: Rect) {
         self.left(line, 0, &"─".repeat(line.width.into()), Style::new().dim());
     }
@@ -36,8 +46,7 @@ pub(super) trait Paint {
     /// A pane's rule, with its title, a note at the chart's end and a heading for the side.
     fn heading(&mut self, pane: Pane, title: &str, note: &str, side: &str) {
         self.rule(pane.rule);
-        self.left(Rect { x: 1, ..pane.rule }, 0, &format!(" {title} "), Style::new().bold());
-        self.right(Rect { width: pane.chart.right() - 1, ..pane.rule }, 0, &format!(" {note} "), Style::new().dim());
+        self.title(Rect { width: pane.chart.right(), ..pane.rule }, title, note);
         if !pane.side.is_empty() && !side.is_empty() {
             self.left(
                 Rect::new(pane.side.x - 1, pane.rule.y, pane.side.width + 2, 1),
@@ -45,6 +54,20 @@ pub(super) trait Paint {
                 &format!(" {side} "),
                 Style::new().bold(),
             );
+        }
+    }
+
+    /// The rule of a pane with no chart.
+    fn title(&mut self, pane: Rect, title: &str, note: &str) {
+        self.rule(pane);
+        let after = self.left(
+            Rect { x: pane.x + 1, width: pane.width.saturating_sub(2), ..pane },
+            0,
+            &format!(" {title} "),
+            Style::new().bold(),
+        );
+        if !note.is_empty() && after + width_of(note) + 4 <= pane.right() {
+            self.right(Rect { width: pane.width - 1, ..pane }, 0, &format!(" {note} "), Style::new().dim());
         }
     }
 

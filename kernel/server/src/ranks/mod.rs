@@ -1,5 +1,6 @@
 //! The supervisor: starts the rank processes, gives them tasks, and knows what has become of each.
 
+mod book;
 mod merge;
 mod outcome;
 mod output;
@@ -112,6 +113,12 @@ impl Ranks {
     /// The ranks that are known to be gone.
     pub(crate) fn lost(&self) -> impl Iterator<Item = usize> {
         (0..self.size()).filter(|&rank| self.ranks[rank].has_exited())
+    }
+
+    /// Any steps from now on are this cell's.
+    pub(crate) fn note_cell(&self, number: u64, text: &str) {
+        let cell = (number, text.to_owned());
+        self.recorder.tell(move |book| book.cell = cell);
     }
 
     /// Runs a task on every living rank.

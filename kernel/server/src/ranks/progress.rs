@@ -1,4 +1,4 @@
-//! One bar and one plot for each run that trains in a task, however often `run` is called.
+//! One bar and one plot for each run that trains in a task, however often `run` is called, and then the findings.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -7,13 +7,17 @@ use rankbook_events::{Progress, RunId};
 use rankbook_runs::text;
 
 use super::recorder::Recorder;
-use crate::shown::{Sink, Slot, bar};
+use crate::shown::{Sink, Slot, bar, plain};
 
 /// A plot is redrawn after a twentieth of the time so far, within these bounds.
 const PLOT_INTERVALS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(10));
 
 #[derive(Default)]
-pub(super) struct Displays(BTreeMap<RunId, Display>);
+pub(super) struct Displays {
+    by_run: BTreeMap<RunId, Display>,
+    /// The place of the findings, and what it shows.
+    findings: (Slot, String),
+}
 
 struct Display {
     bar: Slot,
@@ -26,12 +30,12 @@ struct Display {
 
 impl Displays {
     pub(super) fn knows(&self, run: RunId) -> bool {
-        self.0.contains_key(&run)
+        self.by_run.contains_key(&run)
     }
 
     pub(super) fn hear(&mut self, progress: Progress) {
         let now = Instant::now();
-        let display = self.0.entry(progress.run).or_insert_with(|| Display {
+        let display = self.by_run.entry(progress.run).or_insert_with(|| Display {
             bar: Slot::default(),
             plot: Slot::default(),
             unshown: None,
@@ -44,7 +48,8 @@ impl Displays {
 
     /// The last call draws every plot once more, since that is the one which the notebook keeps.
     pub(super) fn show(&mut self, recorder: &Recorder, is_last: bool, show: Sink<'_>) {
-        for (&run, display) in &mut self.0 {
+        let mut wants_findings = is_last;
+        for (&run, display) in &mut self.by_run {
             if let Some(progress) = display.unshown.take() {
                 show(display.bar.progress(describe(&progress), progress.step == progress.until));
             }
@@ -53,7 +58,17 @@ impl Displays {
             if let Some(forms) = is_due.then(|| recorder.plot(run)).flatten() {
                 (display.plotted, display.is_plot_stale) = (Instant::now(), false);
                 show(display.plot.plot(forms));
+                wants_findings = true;
             }
+        }
+        let (slot, shown) = &mut self.findings;
+        match wants_findings.then(|| recorder.findings(is_last)).flatten() {
+            Some(text) if is_last && !(text.is_empty() && shown.is_empty()) => show(slot.progress(text, true)),
+            Some(text) if text != *shown => {
+                shown.clone_from(&text);
+                show(slot.plot(plain(text)));
+            }
+            _ => {}
         }
     }
 }

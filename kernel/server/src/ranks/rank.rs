@@ -37,7 +37,7 @@ impl Rank {
         let handle = start(Box::new(move |heard| {
             if let Heard::Exit(loss) = &heard {
                 has_exited.store(true, SeqCst);
-                recorder.note_exit(rank, &loss.how);
+                recorder.note_exit(rank, loss.clone());
             }
             match heard {
                 Heard::Message(FromRank::Record(record)) => recorder.record(rank, record),

@@ -5,12 +5,13 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use rankbook_events::{Progress, RankSet};
+use rankbook_events::{Progress, RankSet, Witnessed};
 use rankbook_wire::{Departure, FromRank, ToRank};
 
 use super::output::Output;
 use super::process::Heard;
 use super::progress::Displays;
+use super::recorder::Recorder;
 use super::waits::Waits;
 use super::{Outcome, Ranks};
 use crate::shown::{Shown, Sink, Stream, aside};
@@ -95,13 +96,23 @@ pub(super) fn supervise(ranks: &mut Ranks, terms: Terms<'_>, signals: &Signals, 
             next_tick = Instant::now() + TICK;
         }
     }
+    task.outcome.failures.sort_by_key(|(rank, _)| *rank);
+    task.waits.witnessed_at_the_end(&task.outcome).into_iter().for_each(|it| task.ranks.recorder.witness(it));
     task.ranks.recorder.settle();
     task.ranks.recorder.notices().for_each(&mut *task.show);
     task.displays.show(&task.ranks.recorder, true, task.show);
-    task.ranks.recorder.drop_old_curves();
-    task.outcome.changed_types = task.output.finish(task.show);
-    task.outcome.failures.sort_by_key(|(rank, _)| *rank);
+    task.outcome.changed_types = task.output.finish(&mut recording(&task.ranks.recorder, task.show));
     task.outcome
+}
+
+/// What the ranks print is also kept with the run.
+fn recording<'a>(recorder: &'a Recorder, show: Sink<'a>) -> impl FnMut(Shown) + 'a {
+    |shown| {
+        if let Shown::Text(_, text) = &shown {
+            recorder.witness(Witnessed::Output(text.clone()));
+        }
+        show(shown)
+    }
 }
 
 impl Supervision<'_> {
@@ -185,7 +196,7 @@ impl Supervision<'_> {
         }
         self.ranks.recorder.notices().for_each(&mut *self.show);
         self.displays.show(&self.ranks.recorder, false, self.show);
-        self.output.show_ready(self.show);
+        self.output.show_ready(&mut recording(&self.ranks.recorder, self.show));
         let working: RankSet = self.working().collect();
         if let Some((_, failure)) = self.untold_failure.take_if(|(since, _)| since.elapsed() >= FAILURE_PATIENCE)
             && !working.is_empty()
@@ -201,6 +212,7 @@ impl Supervision<'_> {
         let working: Vec<usize> = self.working().collect();
         let Some(round) = self.waits.next_round(working.iter().copied()) else { return };
         self.untold_departures.extend(self.waits.deadlocked().into_iter().map(|rank| (rank, Departure::Deadlocked)));
+        self.waits.witnessed().into_iter().for_each(|witnessed| self.ranks.recorder.witness(witnessed));
         if let Some(notice) = self.waits.long_wait() {
             (self.show)(aside(notice));
         }
@@ -221,12 +233,15 @@ impl Supervision<'_> {
         let stuck = working.clone().filter(|&rank| !self.waits.is_waiting(rank));
         if overdue && signals.is_shutting_down() {
             self.outcome.killed_on_request = true;
-            working.for_each(|rank| self.ranks.ranks[rank].kill());
+            working.for_each(|rank| self.kill(rank));
         } else if self.stuck_named && signals.interrupts() > 1 {
             // Only once the user has been told the price, so that a double click cannot cost the model.
             for rank in stuck {
-                let process = &self.ranks.ranks[rank];
-                if self.waits.is_on_device(rank) { process.tell(&ToRank::Abort) } else { process.kill() }
+                if self.waits.is_on_device(rank) {
+                    self.ranks.ranks[rank].tell(&ToRank::Abort)
+                } else {
+                    self.kill(rank)
+                }
             }
             (self.outcome.killed_on_request, self.stuck_named, self.interrupted_at) =
                 (true, false, Some(Instant::now()));
@@ -240,6 +255,11 @@ impl Supervision<'_> {
             let notice = format!("Still running on {}. Interrupt again to {cure}.\n", stuck.collect::<RankSet>());
             (self.show)(aside(notice));
         }
+    }
+
+    fn kill(&self, rank: usize) {
+        self.ranks.recorder.tell(move |book| _ = book.killed_on_request.insert(rank));
+        self.ranks.ranks[rank].kill();
     }
 
     fn tell(&self, stage: Stage, message: &ToRank) {
@@ -265,7 +285,7 @@ impl Supervision<'_> {
     /// Shows what came earlier by slower ways, so that the next thing is in its place.
     fn catch_up(&mut self) {
         self.displays.show(&self.ranks.recorder, false, self.show);
-        self.output.show_ready(self.show);
+        self.output.show_ready(&mut recording(&self.ranks.recorder, self.show));
         self.ranks.recorder.settle();
         self.ranks.recorder.notices().for_each(&mut *self.show);
     }

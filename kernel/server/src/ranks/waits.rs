@@ -7,8 +7,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt::Write;
 use std::time::{Duration, Instant};
 
-use rankbook_events::RankSet;
+use rankbook_events::{RankSet, Witnessed};
 use rankbook_wire::Wait;
+
+use super::Outcome;
 
 const INTERVAL: Duration = Duration::from_millis(150);
 const LONG_WAIT_SECONDS: u64 = 10;
@@ -81,6 +83,47 @@ impl Waits {
             std::iter::successors(awaited(rank), |&next| awaited(next)).take(ranks.len()).any(|next| next == rank)
         };
         ranks.iter().copied().filter(is_in_ring).collect()
+    }
+
+    /// For the run's findings. It must come before [`Waits::long_wait`] in each round.
+    pub(super) fn witnessed(&self) -> Option<Witnessed> {
+        let waits = self.closed.front()?.iter().filter_map(|(&rank, wait)| Some((rank, wait.as_ref()?)));
+        let Some((_, longest)) =
+            waits.clone().filter(|(_, wait)| wait.seconds >= LONG_WAIT_SECONDS).max_by_key(|(_, wait)| wait.seconds)
+        else {
+            return self.long_wait_named.then_some(Witnessed::WaitOver);
+        };
+        let waiting: RankSet = waits.clone().map(|(rank, _)| rank).collect();
+        let absent: RankSet =
+            waits.filter_map(|(_, wait)| wait.for_rank).filter(|&rank| !waiting.contains(rank)).collect();
+        let (awaited, blamed) =
+            if absent.is_empty() { ("the device".to_owned(), &waiting) } else { (absent.to_string(), &absent) };
+        let evidence = format!("{waiting} waited {} s in {} for {awaited}", longest.seconds, longest.call);
+        Some(Witnessed::LongWait {
+            ranks: blamed.iter().map(|rank| rank as u32).collect(),
+            seconds: longest.seconds,
+            evidence,
+        })
+    }
+
+    pub(super) fn witnessed_at_the_end(&self, outcome: &Outcome) -> Vec<Witnessed> {
+        let stuck =
+            outcome.failures.iter().filter_map(|(rank, failure)| Some((*rank, failure.deadlock?, &failure.message)));
+        let blamed: RankSet = stuck.clone().map(|(rank, deadlock, _)| deadlock.awaited.unwrap_or(rank)).collect();
+        let deadlock = stuck.clone().next().map(|(rank, _, message)| {
+            let lines: Vec<_> = message
+                .lines()
+                .take_while(|line| !line.starts_with("help:") && !line.starts_with("No data"))
+                .map(str::trim)
+                .collect();
+            let who = if message.starts_with("waited") { format!("rank {rank} ") } else { String::new() };
+            Witnessed::Deadlock {
+                ranks: blamed.iter().map(|rank| rank as u32).collect(),
+                evidence: who + &lines.join("; "),
+            }
+        });
+        let is_over = self.long_wait_named && !outcome.killed_on_request;
+        is_over.then_some(Witnessed::WaitOver).into_iter().chain(deadlock).collect()
     }
 
     /// Says who is waited for, once for each long wait.

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use rankbook_runs::text;
+use rankbook_runs::text::{self, escaped};
 
 use crate::shown::{Forms, plain};
 
@@ -49,8 +49,4 @@ impl Table {
         }
         html + "</table>"
     }
-}
-
-fn escaped(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }

@@ -34,7 +34,9 @@ impl Session {
     }
 
     pub(super) fn require_survivors(&mut self, show: Sink<'_>) -> Result<(), CellError> {
+        let (number, text) = self.running.clone();
         let ranks = self.ranks(show)?;
+        ranks.note_cell(number, &text);
         if ranks.lost().count() == ranks.size() {
             return Err(CellError::new(
                 "RankLost",

@@ -31,6 +31,8 @@ pub(crate) struct Session {
     ranks: Option<Ranks>,
     compiler: Compiler,
     history: History,
+    /// The number and the text of the cell that is running.
+    running: (u64, String),
     journal: Journal,
     /// From when `:recover` has stopped the old ranks until the new ones have the model.
     recovery: Option<Recovery>,
@@ -50,6 +52,7 @@ impl Session {
             ranks: None,
             compiler: Compiler::new(private_dir),
             history: History::default(),
+            running: Default::default(),
             journal: Journal::default(),
             recovery: None,
             dependencies: Vec::new(),
@@ -75,6 +78,7 @@ impl Session {
     /// `number` names the cell in messages.
     pub(crate) fn execute(&mut self, text: &str, number: u64, show: Sink<'_>) -> Result<(), CellError> {
         self.signals.begin_cell();
+        self.running = (number, text.to_owned());
         let (commands, code) = split_commands(text).map_err(CellError::command)?;
         let mut chosen =
             commands.iter().filter_map(|command| if let Command::On(ranks) = command { Some(ranks) } else { None });

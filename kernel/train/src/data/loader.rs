@@ -72,15 +72,24 @@ pub(crate) struct Feed {
 impl Feed {
     /// This rank's rows of a global batch. `batch` counts from 0 across epochs.
     pub(crate) fn rows(&mut self, batch: u64) -> Result<Dataset> {
+        let numbers = self.row_numbers(batch);
+        if self.shuffle.is_some() {
+            self.dataset.select(&numbers)
+        } else {
+            Ok(self.dataset.slice(numbers[0] as usize, self.local))
+        }
+    }
+
+    pub(crate) fn row_numbers(&mut self, batch: u64) -> Vec<u32> {
         let per_epoch = self.batches_per_epoch();
         let epoch = batch / per_epoch;
         let start = (batch % per_epoch) as usize * self.global + self.rank * self.local;
-        let Some(seed) = self.shuffle else { return Ok(self.dataset.slice(start, self.local)) };
+        let Some(seed) = self.shuffle else { return (start as u32..).take(self.local).collect() };
         self.order.take_if(|(known, _)| *known != epoch);
         let (_, order) = self.order.get_or_insert_with(|| {
             (epoch, random::permutation(self.dataset.len() as u32, &mut random::stream(seed, "shuffle", &[epoch])))
         });
-        self.dataset.select(&order[start..][..self.local])
+        order[start..][..self.local].to_vec()
     }
 
     pub(crate) fn batches_per_epoch(&self) -> u64 {

@@ -19,6 +19,8 @@ pub(crate) struct Buckets {
     pub(crate) faults: Tensor,
     /// f64 for each slot: the sum of squares of its reduced and unscaled gradient.
     pub(crate) squares: Tensor,
+    /// Three f64 for each slot, from the last survey of its gradient.
+    pub(crate) ranges: Tensor,
 }
 
 /// One parameter's views into the shared buffers.
@@ -27,6 +29,7 @@ pub(crate) struct Slot {
     pub(crate) gradient: Tensor,
     pub(super) fault: Tensor,
     squares: Tensor,
+    range: Tensor,
 }
 
 pub(super) struct Bucket {
@@ -39,6 +42,7 @@ impl Buckets {
         let lengths: Vec<_> = order.iter().map(|parameter| parameter.master.elem_count()).collect();
         let (faults, squares) =
             (Tensor::zeros(order.len(), DType::F64, device)?, Tensor::zeros(order.len(), DType::F64, device)?);
+        let ranges = Tensor::zeros(3 * order.len(), DType::F64, device)?;
         let (mut slots, mut buckets) = (Vec::new(), Vec::new());
         for range in cut_by_size(&lengths, bucket_bytes) {
             let flat = Tensor::zeros(lengths[range.clone()].iter().sum::<usize>(), DType::F32, device)?;
@@ -49,17 +53,25 @@ impl Buckets {
                     gradient: flat.narrow(0, offset, lengths[index])?,
                     fault: faults.narrow(0, index, 1)?,
                     squares: squares.narrow(0, index, 1)?,
+                    range: ranges.narrow(0, 3 * index, 3)?,
                 });
                 offset += lengths[index];
             }
             buckets.push(Bucket { slots: range, flat });
         }
         let slot_of_node = order.iter().map(|parameter| parameter.node.id()).zip(0..).collect();
-        Ok(Self { slots, buckets, slot_of_node, faults, squares })
+        Ok(Self { slots, buckets, slot_of_node, faults, squares, ranges })
     }
 
     /// Divides the summed gradients, and fills `squares`.
     pub(crate) fn unscale(&self, divisor: f64) -> Result<()> {
         self.slots.iter().try_for_each(|slot| kernels::unscale(&slot.gradient, divisor.recip(), &slot.squares))
+    }
+}
+
+impl Slot {
+    /// `scale` is what the gradient must be multiplied by to be as the backward pass had it.
+    pub(crate) fn survey(&self, scale: f32) -> Result<()> {
+        kernels::survey(&self.gradient, half::f16::MIN_POSITIVE.to_f32() / scale, &self.range)
     }
 }

@@ -4,6 +4,6 @@ mod buckets;
 mod pass;
 mod plan;
 
-pub(crate) use buckets::Buckets;
+pub(crate) use buckets::{Buckets, Slot};
 pub(crate) use pass::{backward, on_gradient};
 pub(crate) use plan::{DEFAULT_BUCKET_BYTES, backward_order};

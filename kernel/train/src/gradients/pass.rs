@@ -16,6 +16,7 @@ use super::Buckets;
 use crate::context::Context;
 use crate::group::Group;
 use crate::memory::InPlace;
+use crate::stopwatch::while_blocked;
 use crate::{Result, kernels};
 
 thread_local! {
@@ -28,6 +29,8 @@ struct Pass {
     buckets: Rc<Buckets>,
     first: bool,
     last: bool,
+    /// The number of passes, if the gradients are to be surveyed.
+    surveyed: Option<u64>,
     arrived: Vec<bool>,
     started: Vec<Pending<InPlace>>,
 }
@@ -40,6 +43,7 @@ pub(crate) fn backward(
     loss: &Tensor,
     first: bool,
     last: bool,
+    surveyed: Option<u64>,
 ) -> Result<()> {
     struct Uninstall;
     impl Drop for Uninstall {
@@ -54,6 +58,7 @@ pub(crate) fn backward(
         buckets: buckets.clone(),
         first,
         last,
+        surveyed,
         arrived,
         started: Vec::new(),
     }));
@@ -76,7 +81,8 @@ impl Pass {
     fn store(&mut self, index: usize, gradient: &Tensor) -> Result<()> {
         let slot = &self.buckets.slots[index];
         self.arrived[index] = true;
-        kernels::accumulate(gradient, &slot.gradient, self.first, &slot.fault)
+        kernels::accumulate(gradient, &slot.gradient, self.first, &slot.fault)?;
+        self.surveyed.filter(|_| self.last).map_or(Ok(()), |passes| slot.survey(1.0 / passes as f32))
     }
 
     fn start_full_buckets(&mut self) -> Result<()> {
@@ -107,6 +113,10 @@ impl Pass {
         if !self.last {
             return Ok(());
         }
+        while_blocked(|| self.reduce_the_rest())
+    }
+
+    fn reduce_the_rest(&mut self) -> Result<()> {
         let waiting = &self.buckets.buckets[self.started.len()..];
         for pending in self.started.drain(..) {
             self.context.settle(pending.wait())?;

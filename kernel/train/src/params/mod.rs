@@ -127,6 +127,13 @@ impl Params {
         Ok(hasher.finish())
     }
 
+    /// One for each parameter.
+    pub(crate) fn hashes(&self) -> Result<Vec<(String, u64)>> {
+        let hash =
+            |master: &Tensor| memory::read(&master.to_device(&Device::Cpu)?, |bytes| XxHash64::oneshot(0, bytes));
+        self.all().into_iter().map(|parameter| Ok((parameter.name, hash(&parameter.master)?))).collect()
+    }
+
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }

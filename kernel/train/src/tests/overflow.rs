@@ -80,3 +80,43 @@ fn a_skipped_step_does_not_move_adams_bias_correction() {
         Ok(())
     });
 }
+
+#[test]
+fn a_rank_whose_loss_jumps_records_the_rows_that_the_loss_saw() {
+    on_ranks(2, |tape| {
+        let seen = Arc::new(Mutex::new(Vec::new()));
+        let own = seen.clone();
+        let loss = move |w: &Tensor, batch: &Batch| {
+            let is_odd = (batch.step(), rank()) == (8, 1);
+            own.lock().unwrap().extend(batch["x"].to_vec1::<f32>()?.into_iter().filter(|_| is_odd).map(|x| x as u32));
+            (w - w.detach())? + if is_odd { 1.0 } else { 0.0 }
+        };
+        let data = Loader::new(counting(24)?).global_batch(6).shuffle(3);
+        scalar_trainer(&Params::new(Precision::F32, 0), loss)?.data(data).accumulate(2).build()?.run(9)?;
+
+        let rows = tape.pick(|event| if let Event::Rows { step: 8, rows } = event { Some(rows) } else { None });
+        assert_eq!((rows.len(), rows.concat()), (rank(), seen.lock().unwrap().clone()));
+        Ok(())
+    });
+}
+
+#[test]
+fn gradients_are_sampled_before_the_sum_at_the_first_step_and_every_tenth() {
+    on_ranks(2, |tape| {
+        let params = Params::new(Precision::F16, 0);
+        let v = params.builder().get(4, "v")?;
+        // At a scale of 4, the second of these is half of f16's least normal number, and the third is that number.
+        let slopes = Tensor::new(&[0.0, 2_f32.powi(-17), 2_f32.powi(-16), -3.0 - rank() as f32], &device())?;
+        let loss = move |w: &Tensor, _: &Batch| {
+            (v.to_dtype(DType::F32)? * &slopes)?.sum_all()? + (w - w.detach())?.to_dtype(DType::F32)?
+        };
+        scalar_trainer(&params, loss)?.loss_scale(LossScale::fixed(4.0)).build()?.run(21)?;
+
+        let samples = tape.pick(|event| {
+            let Event::Gradients { step, ranges } = event else { return None };
+            ranges.iter().find(|range| range.tensor == "v").map(|range| (step, range.max, range.underflow))
+        });
+        assert_eq!(samples, [1, 10, 20].map(|step| (step, 12.0 + 4.0 * rank() as f32, 1.0 / 3.0)));
+        Ok(())
+    });
+}

@@ -5,10 +5,10 @@
 
 use candle_core::{Device, Tensor};
 use rankbook_collective::Reduce;
-use rankbook_events::{Origin, Overflow, RankSet};
+use rankbook_events::{GradientRange, Origin, Overflow, RankSet};
 
 use crate::context::Context;
-use crate::gradients::Buckets;
+use crate::gradients::{Buckets, Slot};
 use crate::group::Group;
 use crate::params::Params;
 use crate::{Result, refuse};
@@ -19,6 +19,7 @@ pub(super) struct Readings {
     pub(super) means: Vec<f64>,
     faults: Vec<f64>,
     squares: Vec<f64>,
+    ranges: Vec<f64>,
 }
 
 pub(super) struct Agreement {
@@ -31,11 +32,23 @@ pub(super) struct Agreement {
 impl Readings {
     /// This is a step's one wait for the device. `means` is f64.
     pub(super) fn take(context: &Context, buckets: &Buckets, means: &Tensor) -> Result<Self> {
-        let all = Tensor::cat(&[&buckets.faults, &buckets.squares, means], 0)?;
+        let all = Tensor::cat(&[&buckets.faults, &buckets.squares, &buckets.ranges, means], 0)?;
         context.wait_for_device()?;
         let mut faults = all.to_vec1::<f64>()?;
         let mut squares = faults.split_off(buckets.slots.len());
-        Ok(Self { means: squares.split_off(buckets.slots.len()), faults, squares })
+        let mut ranges = squares.split_off(buckets.slots.len());
+        Ok(Self { means: ranges.split_off(3 * buckets.slots.len()), faults, squares, ranges })
+    }
+
+    /// What the last survey found, with each size multiplied by `scale`.
+    pub(super) fn gradient_ranges(&self, buckets: &Buckets, scale: f64) -> Vec<GradientRange> {
+        let ranges = buckets.slots.iter().zip(self.ranges.as_chunks().0).zip(&self.faults);
+        let range = |((slot, [max, present, small]), fault): ((&Slot, &[f64; 3]), &f64)| GradientRange {
+            tensor: slot.parameter.name.clone(),
+            max: if *fault > 0.0 || max.is_nan() { f32::INFINITY } else { (max * scale) as f32 },
+            underflow: (small / present.max(1.0)) as f32,
+        };
+        ranges.map(range).collect()
     }
 }
 

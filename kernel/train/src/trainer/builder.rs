@@ -157,7 +157,7 @@ impl TrainerBuilder {
             params,
             settings: Settings { name, optimizer, loss_scale, accumulate, clip_norm, optional, saver, bucket_bytes },
             state: RefCell::new(TrainerState { steps: 0, updates: 0, lr, scale, moments: BTreeMap::new(), lineage }),
-            machinery: RefCell::new(Machinery { loss, feed, plan: None }),
+            machinery: RefCell::new(Machinery { loss, feed, plan: None, usual_loss: f64::INFINITY }),
             resumed_from: RefCell::new(None),
         });
         if !is_replaying() {

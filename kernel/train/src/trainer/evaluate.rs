@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use candle_core::DType;
-use rankbook_events::{RankSet, series};
+use rankbook_events::{Event, RankSet, series};
 
 use super::Trainer;
 use crate::context::Cause;
@@ -52,7 +52,15 @@ impl Trainer {
         };
         let mut totals = Totals::new();
         shares.into_iter().flatten().for_each(|(name, (sum, rows))| add(&mut totals, name, sum, rows));
-        Ok(totals.into_iter().map(|(name, (sum, rows))| (name, sum / rows as f64)).collect())
+        let means: BTreeMap<_, _> = totals.into_iter().map(|(name, (sum, rows))| (name, sum / rows as f64)).collect();
+        for (name, mean) in &means {
+            run.recording.for_whole_run(Event::Evaluated {
+                step: self.steps(),
+                name: name.clone(),
+                value: *mean as f32,
+            });
+        }
+        Ok(means)
     }
 
     /// Goes through this rank's rows in batches of the training size. `None` if it was interrupted.

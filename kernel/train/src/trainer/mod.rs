@@ -79,6 +79,8 @@ struct Machinery {
     feed: Feed,
     /// The buckets, and the counts of changes that they were planned after.
     plan: Option<([u64; 2], Rc<Buckets>)>,
+    /// The last mean loss that was finite.
+    usual_loss: f64,
 }
 
 impl Trainer {
@@ -142,6 +144,19 @@ impl Trainer {
 
     #[track_caller]
     fn run_anew(&self, steps: u64) -> Result<()> {
+        let disagreements = || self.0.context.disagreements.load(std::sync::atomic::Ordering::SeqCst);
+        let before = disagreements();
+        let outcome = self.take_steps(steps);
+        // Only where every rank is sure to, or one's old checksums could meet another's new ones. From a GPU the
+        // weights must be copied, which a short run does not repay.
+        if outcome.is_ok() && (self.0.context.device.is_cpu() || steps >= 10) || disagreements() > before {
+            self.0.record_checksums();
+        }
+        outcome
+    }
+
+    #[track_caller]
+    fn take_steps(&self, steps: u64) -> Result<()> {
         let (from, began) = (self.steps(), Instant::now());
         let until = from.saturating_add(steps);
         let mut shown: Option<Instant> = None;
@@ -208,6 +223,7 @@ impl Run {
         training: bool,
     ) -> Result<(Tensor, Vec<(String, Tensor)>)> {
         let batch = Batch::new(rows, self.params.precision().dtype(), &self.context.device, step, training)?;
+        crate::stopwatch::enter(rankbook_events::Phase::Forward);
         let loss = loss(&batch)?;
         if loss.elem_count() != 1 || !loss.dtype().is_float() {
             refuse!(

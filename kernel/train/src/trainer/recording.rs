@@ -16,6 +16,7 @@ pub(super) struct Recording {
     /// `None` while nothing is recorded, as in a replay.
     began: Cell<Option<Instant>>,
     is_blank: Cell<bool>,
+    has_no_steps: Cell<bool>,
     failing: Cell<bool>,
 }
 
@@ -30,6 +31,7 @@ impl Recording {
             run: Cell::new(run),
             began: Cell::new(None),
             is_blank: Cell::new(false),
+            has_no_steps: Cell::new(true),
             failing: Cell::new(false),
         }
     }
@@ -43,6 +45,7 @@ impl Recording {
         self.run.set(run);
         self.began.set(Some(Instant::now()));
         self.is_blank.set(true);
+        self.has_no_steps.set(true);
         self.failing.set(false);
         self.context.recorder.begin(run, self.setup.clone());
     }
@@ -58,6 +61,10 @@ impl Recording {
     /// Whether it has begun, and has neither steps nor a parent.
     pub(super) fn is_blank(&self) -> bool {
         self.is_blank.get()
+    }
+
+    pub(super) fn has_no_steps(&self) -> bool {
+        self.has_no_steps.get()
     }
 
     pub(super) fn elapsed_us(&self) -> u64 {
@@ -133,6 +140,7 @@ impl Drop for Scope<'_> {
         let Some(step) = self.step else { return };
         if self.completed {
             self.recording.note_steps(step);
+            self.recording.has_no_steps.set(false);
         }
         if failing.replace(!self.completed) == self.completed {
             context.recorder.failing(run.get(), !self.completed);

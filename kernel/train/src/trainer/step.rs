@@ -9,14 +9,21 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use candle_core::{DType, Tensor};
-use rankbook_events::{Decision, Event, Overflow, ScaleChange, Step};
+use rankbook_events::{Decision, Event, Overflow, Phase, ScaleChange, Step};
 
 use super::agreement::{Readings, agree, check_replicas};
 use super::{Machinery, Run};
 use crate::gradients::{self, Buckets};
 use crate::group::Group;
 use crate::kernels::Weights;
+use crate::stopwatch::{self, Stopwatch};
 use crate::{Result, refuse};
+
+/// Gradients are surveyed at these steps, at a run's first, and at each overflow.
+const SAMPLE_INTERVAL: u64 = 10;
+const CHECKSUM_INTERVAL: u64 = 100;
+/// Half of the least jump that the store calls a bad batch.
+const SUSPECT_JUMP: f64 = 0.5;
 
 /// What a step did.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
@@ -67,7 +74,7 @@ impl Run {
     pub(super) fn step(&self) -> Result<StepOutcome> {
         let mut machinery = self.machinery("step")?;
 
-        let began = Instant::now();
+        let (began, stopwatch) = (Instant::now(), Stopwatch::start());
         let (step, scale, lr) = {
             let state = self.state.borrow();
             (state.steps + 1, state.scale.scale, state.lr)
@@ -75,11 +82,22 @@ impl Run {
         let scope = self.recording.enter(Some(step));
         let world = Group::world_of(&self.context).on_behalf_of("trainer.step");
 
-        let Passes { buckets, means, logged_names } = self.passes(&mut machinery, &world, step, scale)?;
+        let is_sampled = step.is_multiple_of(SAMPLE_INTERVAL) || self.recording.has_no_steps();
+        let Passes { buckets, means, logged_names } = self.passes(&mut machinery, &world, step, scale, is_sampled)?;
+        stopwatch::enter(Phase::Update);
         buckets.unscale(f64::from(scale) * self.settings.accumulate as f64 * world.size() as f64)?;
         let own = Readings::take(&self.context, &buckets, &means)?;
         let agreed = agree(&world, step, &buckets, &own, self.context.wants_stop())?;
         let skipped = agreed.overflow.is_some();
+        let ranges = match (is_sampled, skipped) {
+            (true, _) => Some(own.gradient_ranges(&buckets, 1.0 / self.settings.accumulate as f64)),
+            // This rank's own gradients are gone by now, so it is their mean that is surveyed.
+            (false, true) => {
+                buckets.slots.iter().try_for_each(|slot| slot.survey(scale))?;
+                Some(Readings::take(&self.context, &buckets, &means)?.gradient_ranges(&buckets, scale.into()))
+            }
+            (false, false) => None,
+        };
         if !skipped {
             self.update(&buckets, agreed.grad_norm)?;
         }
@@ -88,6 +106,8 @@ impl Run {
         for (name, &value) in logged_names.into_iter().zip(&own.means[1..]) {
             self.recording.for_this_rank(Event::Logged { step, name, value: value as f32 });
         }
+        ranges.into_iter().for_each(|ranges| self.recording.for_this_rank(Event::Gradients { step, ranges }));
+        self.record_rows_if_suspect(&mut machinery, step, own.means[0], agreed.mean_loss);
         let decision =
             Decision { step, updated: !skipped, loss_scale: scale, lr: lr as f32, grad_norm: agreed.grad_norm as f32 };
         let change =
@@ -103,8 +123,13 @@ impl Run {
             loss: own.means[0] as f32,
             ended_us: self.recording.elapsed_us(),
             duration_us: began.elapsed().as_micros() as u64,
+            phases: stopwatch.read(),
         }));
         scope.complete();
+        drop(stopwatch);
+        if step.is_multiple_of(CHECKSUM_INTERVAL) {
+            self.record_checksums();
+        }
         self.checkpoint_if_due(step)?;
 
         Ok(StepOutcome {
@@ -126,11 +151,19 @@ impl Run {
         })
     }
 
-    fn passes(&self, machinery: &mut Machinery, world: &Group, step: u64, scale: f32) -> Result<Passes> {
+    fn passes(
+        &self,
+        machinery: &mut Machinery,
+        world: &Group,
+        step: u64,
+        scale: f32,
+        is_sampled: bool,
+    ) -> Result<Passes> {
         let count = self.settings.accumulate;
         let (mut losses, mut logged) = (Vec::new(), BTreeMap::<String, Vec<Tensor>>::new());
         let mut planned: Option<Rc<Buckets>> = None;
         for index in 0..count {
+            stopwatch::enter(Phase::Data);
             let rows = machinery.feed.rows((step - 1) * count + index)?;
             let (loss, values) = self.forward(&mut machinery.loss, &rows, step, true)?;
             let buckets = self.plan(machinery, world, &loss)?;
@@ -140,12 +173,14 @@ impl Run {
                      before training"
                 );
             }
+            stopwatch::enter(Phase::Backward);
             gradients::backward(
                 &self.context,
                 &buckets,
                 &loss.affine(scale.into(), 0.0)?,
                 index == 0,
                 index + 1 == count,
+                is_sampled.then_some(count),
             )?;
             losses.push(loss.detach().to_dtype(DType::F64)?.reshape(1)?);
             values.into_iter().for_each(|(name, value)| logged.entry(name).or_default().push(value));
@@ -165,7 +200,7 @@ impl Run {
         }
         let purpose = "the first step after build, set_loss, freeze or load, which every rank must call";
         let world = world.clone().among_buckets().on_behalf_of(purpose);
-        check_replicas(&world, &self.params)?;
+        check_replicas(&world, &self.params).inspect_err(|_| self.record_checksums())?;
         let order = gradients::backward_order(loss, &self.params, &self.settings.optional, &world)?;
         // Made here, so that a shortage of memory cannot stop an update half-way.
         for parameter in &order {
@@ -190,6 +225,24 @@ impl Run {
                 Weights { master: &parameter.master, working: &parameter.working, gradient: &slot.gradient, clip };
             self.settings.optimizer.apply(&weights, &state.moments[&parameter.name], state.lr, state.updates + 1)
         })
+    }
+
+    fn record_rows_if_suspect(&self, machinery: &mut Machinery, step: u64, loss: f64, mean_loss: f64) {
+        if !loss.is_finite() || loss > machinery.usual_loss + SUSPECT_JUMP {
+            let batches = (step - 1) * self.settings.accumulate..step * self.settings.accumulate;
+            let rows = batches.flat_map(|batch| machinery.feed.row_numbers(batch)).collect();
+            self.recording.for_this_rank(Event::Rows { step, rows });
+        }
+        if mean_loss.is_finite() {
+            machinery.usual_loss = mean_loss;
+        }
+    }
+
+    /// The store compares the ranks', so this needs no collective. It never fails a step.
+    pub(super) fn record_checksums(&self) {
+        if let Some(Ok(hashes)) = (self.context.world_size() > 1).then(|| self.params.hashes()) {
+            self.recording.for_this_rank(Event::Checksums { step: self.counts().0, hashes });
+        }
     }
 
     /// Counts the step, and gives the next one's scale.

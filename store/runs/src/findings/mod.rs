@@ -1,15 +1,29 @@
-//! What a run's overflows mean. A finding is a pure function of the events up to a step.
+//! What a run's figures mean.
+//!
+//! A finding is a pure function of the events up to a step. The detectors see each step once, as it is recorded, and
+//! each finding is stored with the steps at which it holds. So asking for them costs nothing by the run's length.
 
-mod bad_batch;
+mod drift;
+mod ledger;
+mod loss;
 mod routine_overflow;
 mod scale_collapse;
+mod stalls;
+mod timing;
+mod underflow;
 
-use std::collections::BTreeSet;
+use std::fmt;
 
-use rankbook_events::Overflow;
-use serde::Serialize;
+use rankbook_events::{RunSetup, Witnessed};
+use serde::{Deserialize, Serialize};
+
+use ledger::Ledger;
+pub(crate) use ledger::Sighting;
 
 use crate::Run;
+use crate::digest::WholeStep;
+use crate::text::{inert, step_range};
+use crate::update::Fact;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -19,27 +33,123 @@ pub enum Level {
     Note,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+/// It is stored by position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kind {
+    RoutineOverflow,
+    ScaleCollapse,
+    BadBatch,
+    Diverged,
+    Underflow,
+    Straggler,
+    InputBound,
+    ReplicaDrift,
+    RankLost,
+    Hang,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
-    pub kind: &'static str,
-    pub level: Level,
+    pub kind: Kind,
     pub ranks: Vec<u32>,
     /// The first and the last.
     pub steps: [u64; 2],
+    /// As it was when the finding was made, so that a replay gives nothing away.
     pub evidence: String,
-    pub advice: &'static str,
+    pub advice: String,
 }
 
 /// The worst first, and then the earliest.
 pub fn until(run: &Run, step: u64) -> Vec<Finding> {
-    let mut findings = scale_collapse::find(run, step);
+    let mut findings: Vec<Finding> =
+        run.contents.sightings.iter().filter_map(|sighting| sighting.as_at(step)).collect();
     findings.extend(routine_overflow::find(run, step, &findings));
-    findings.extend(bad_batch::find(run, step));
-    findings.sort_by_key(|finding| (finding.level, finding.steps));
+    findings.sort_by_key(|finding| (finding.kind.level(), finding.steps));
     findings
 }
 
-fn ranks_of<'a>(overflows: impl IntoIterator<Item = &'a Overflow>) -> Vec<u32> {
-    let ranks: BTreeSet<u32> = overflows.into_iter().flat_map(|overflow| overflow.ranks.iter().copied()).collect();
-    ranks.into_iter().collect()
+impl Kind {
+    pub fn level(self) -> Level {
+        match self {
+            Self::RoutineOverflow => Level::Note,
+            Self::BadBatch | Self::Underflow | Self::Straggler | Self::InputBound => Level::Warning,
+            Self::ScaleCollapse | Self::Diverged | Self::ReplicaDrift | Self::RankLost | Self::Hang => Level::Error,
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(serde_json::json!(self).as_str().unwrap_or_default())
+    }
+}
+
+impl fmt::Display for Level {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(serde_json::json!(self).as_str().unwrap_or_default())
+    }
+}
+
+/// As a cell and a report show it.
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (level, steps) = (self.kind.level(), step_range(self.steps));
+        write!(f, "{level}: {}, {steps}: {}\n  {}", self.kind, inert(&self.evidence), inert(&self.advice))
+    }
+}
+
+pub(crate) struct Detectors {
+    ledger: Ledger,
+    loss: loss::Detector,
+    is_unit_told: bool,
+    scale_collapse: scale_collapse::Detector,
+    underflow: underflow::Detector,
+    timing: timing::Detector,
+    drift: drift::Detector,
+    stalls: stalls::Detector,
+}
+
+impl Detectors {
+    pub(crate) fn new(setup: &RunSetup) -> Self {
+        Self {
+            ledger: Ledger::default(),
+            loss: loss::Detector::default(),
+            is_unit_told: false,
+            scale_collapse: scale_collapse::Detector::new(setup),
+            underflow: underflow::Detector::new(setup),
+            timing: timing::Detector::new(setup),
+            drift: drift::Detector::new(setup),
+            stalls: stalls::Detector::default(),
+        }
+    }
+
+    pub(crate) fn inherit_loss_unit(&mut self, unit: f32) {
+        self.loss.unit = Some(unit);
+    }
+
+    pub(crate) fn take_step(&mut self, step: &WholeStep) {
+        self.loss.take(step, &mut self.ledger);
+        self.scale_collapse.take(step, &mut self.ledger);
+        self.underflow.take(step, &mut self.ledger);
+        self.timing.take(step, &mut self.ledger);
+        self.stalls.take_step(step, &mut self.ledger);
+    }
+
+    pub(crate) fn take_checksums(&mut self, rank: u32, step: u64, hashes: Vec<(String, u64)>) {
+        self.drift.take(rank, step, hashes, &mut self.ledger);
+    }
+
+    pub(crate) fn take_witnessed(&mut self, rank: u32, step: u64, witnessed: Witnessed) {
+        self.stalls.take(rank, step, witnessed, &mut self.ledger);
+    }
+
+    pub(crate) fn note_memory(&mut self, rank: u32, mib: f32) {
+        self.stalls.memory_mib.insert(rank, mib);
+    }
+
+    pub(crate) fn take_news(&mut self) -> Vec<Fact> {
+        let unit = self.loss.unit.filter(|_| !std::mem::replace(&mut self.is_unit_told, true));
+        self.ledger.take_news().into_iter().chain(unit.map(Fact::LossUnit)).collect()
+    }
 }

@@ -1,68 +1,106 @@
 //! Overflows that no scale mends.
 
-use rankbook_events::{Origin, Scaling};
+use std::collections::{BTreeSet, VecDeque};
 
-use super::{Finding, Level, ranks_of};
-use crate::Run;
-use crate::text::{power_of_two, step_range};
+use rankbook_events::{Origin, Overflow, RunSetup, Scaling};
+
+use super::ledger::{Handle, Ledger};
+use super::{Finding, Kind};
+use crate::digest::WholeStep;
+use crate::text::power_of_two;
 
 /// A dynamic scale has collapsed if it is this far below its value at an update of the last `WINDOW` steps.
 const FALL: f32 = 256.0;
 const WINDOW: u64 = 50;
 /// A fixed scale has if it skips this many steps in a row.
-const FIXED_SKIPS: usize = 10;
+const FIXED_SKIPS: u64 = 10;
 
-pub(super) fn find(run: &Run, until: u64) -> Vec<Finding> {
-    let mut spans: Vec<[u64; 2]> = Vec::new();
-    for streak in run.overflows_in(1..=until).chunk_by(|a, b| b.step.wrapping_sub(a.step) == 1) {
-        let (first, last) = (streak[0].step, streak[streak.len() - 1].step);
-        let start = match run.header.setup.scaling {
-            Scaling::Off => None,
-            Scaling::Fixed => (streak.len() >= FIXED_SKIPS).then_some(first),
-            Scaling::Dynamic => {
-                run.scale_changes_in(first..=last).iter().find_map(|cut| fall_start(run, cut.step, cut.to, first))
-            }
-        };
-        match (start, spans.last_mut()) {
-            (Some(start), Some(span)) if start <= span[1].saturating_add(1) => span[1] = last,
-            (Some(start), _) => spans.push([start, last]),
-            (None, _) => {}
-        }
+pub(super) struct Detector {
+    scaling: Scaling,
+    /// The steps of the window, with their scales and overflows.
+    recent: VecDeque<(u64, f32, Option<Overflow>)>,
+    /// The first of the steps that have been skipped in a row, with its scale.
+    streak: Option<(Overflow, f32)>,
+    collapse: Option<Collapse>,
+}
+
+struct Collapse {
+    handle: Handle,
+    first: (Overflow, f32),
+    last: u64,
+    ranks: BTreeSet<u32>,
+}
+
+impl Detector {
+    pub(super) fn new(setup: &RunSetup) -> Self {
+        Self { scaling: setup.scaling, recent: VecDeque::new(), streak: None, collapse: None }
     }
-    spans.into_iter().filter_map(|steps| describe(run, steps)).collect()
+
+    pub(super) fn take(&mut self, step: &WholeStep, ledger: &mut Ledger) {
+        let Some(decision) = step.decision else { return };
+        while self.recent.pop_front_if(|(earlier, ..)| *earlier + WINDOW < step.step).is_some() {}
+        self.recent.push_back((step.step, decision.loss_scale, step.overflow.clone()));
+        let Some(overflow) = &step.overflow else {
+            self.streak = None;
+            return;
+        };
+        let streak = self.streak.get_or_insert_with(|| (overflow.clone(), decision.loss_scale)).clone();
+        let cut = step.scale_change.map(|change| change.to);
+        let start = match (self.scaling, cut) {
+            (Scaling::Fixed, _) => (step.step + 1 == streak.0.step + FIXED_SKIPS).then_some(streak),
+            (Scaling::Dynamic, Some(scale)) => self.fall_to(scale).or((scale <= 1.0).then_some(streak)),
+            // At its floor it is never cut.
+            (Scaling::Dynamic, None) => (step.step + 1 == streak.0.step + FIXED_SKIPS).then_some(streak),
+            (Scaling::Off, _) => None,
+        };
+        let reaches =
+            |collapse: &Collapse| collapse.last + 1 >= start.as_ref().map_or(step.step, |(first, _)| first.step);
+        let earlier = self.collapse.take().filter(reaches);
+        let (first, mut ranks) = match (earlier, start) {
+            (Some(collapse), _) if cut.is_none() => {
+                ledger.extend(collapse.handle, step.step);
+                self.collapse = Some(Collapse { last: step.step, ..collapse });
+                return;
+            }
+            (Some(collapse), _) => {
+                ledger.withdraw(collapse.handle, step.step);
+                (collapse.first, collapse.ranks)
+            }
+            (None, Some(start)) => (start, BTreeSet::new()),
+            (None, None) => return,
+        };
+        let overflows = self.recent.iter().filter_map(|(_, _, overflow)| overflow.as_ref());
+        ranks.extend(overflows.filter(|it| it.step >= first.0.step).flat_map(|it| it.ranks.iter().copied()));
+        let handle = ledger.raise(step.step, describe(&first, cut, &ranks, step.step));
+        self.collapse = Some(Collapse { handle, first, last: step.step, ranks });
+    }
+
+    /// The first overflow after the last update at a scale that was far higher.
+    fn fall_to(&self, scale: f32) -> Option<(Overflow, f32)> {
+        let high = self.recent.iter().rposition(|(_, then, overflow)| overflow.is_none() && *then >= scale * FALL)?;
+        self.recent.iter().skip(high).find_map(|(_, then, overflow)| Some((overflow.clone()?, *then)))
+    }
 }
 
-/// The first step of the fall that ends in a cut to `scale` at `step`, if that is a collapse.
-fn fall_start(run: &Run, step: u64, scale: f32, streak_start: u64) -> Option<u64> {
-    let recent = step.saturating_sub(WINDOW).max(1)..=step.saturating_sub(1);
-    let is_high_update = |earlier: &u64| {
-        run.loss_scale.at(*earlier).is_some_and(|then| then >= scale * FALL)
-            && run.overflows_in(*earlier..=*earlier).is_empty()
-    };
-    let was_high = run.loss_scale.extent(recent.clone()).max >= scale * FALL;
-    let high_update = was_high.then(|| recent.rev().find(is_high_update)).flatten();
-    high_update.map(|update| update + 1).or((scale <= 1.0).then_some(streak_start))
-}
-
-fn describe(run: &Run, steps: [u64; 2]) -> Option<Finding> {
-    let overflows = run.overflows_in(steps[0]..=steps[1]);
-    let (from, to) = (power_of_two(run.loss_scale.at(steps[0])?), power_of_two(run.scale_after(steps[1])?));
-    let first = overflows.first()?;
-    let (what, advice) = match run.header.setup.scaling {
-        Scaling::Fixed => {
-            (format!("no update at the fixed scale {from}"), "Lower the scale, or use LossScale::dynamic().")
+fn describe((first, from): &(Overflow, f32), to: Option<f32>, ranks: &BTreeSet<u32>, last: u64) -> Finding {
+    let from = power_of_two(*from);
+    let (what, advice) = match to.map(power_of_two) {
+        Some(to) => {
+            (format!("the scale fell from {from} to {to}"), "No scale fits. Lower the learning rate, or use bf16.")
         }
-        _ => (format!("the scale fell from {from} to {to}"), "No scale fits. Lower the learning rate, or use bf16."),
+        None => {
+            (format!("no update at the scale {from}"), "Lower the scale, or use LossScale::dynamic() with a lower min.")
+        }
     };
-    Some(Finding {
-        kind: "scale-collapse",
-        level: Level::Error,
-        ranks: ranks_of(overflows),
-        steps,
-        evidence: format!("{what} over {}; first in {}, {}", step_range(steps), first.origin, first.tensors_in_brief()),
+    Finding {
+        kind: Kind::ScaleCollapse,
+        ranks: ranks.iter().copied().collect(),
+        steps: [first.step, last],
+        evidence: format!("{what}; first in {}, {}", first.origin, first.tensors_in_brief()),
         advice: match first.origin {
             Origin::Forward => "The loss itself is not finite, so no smaller scale will help. Check the forward pass.",
             _ => advice,
-        },
-    })
+        }
+        .to_owned(),
+    }
 }

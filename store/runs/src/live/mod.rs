@@ -1,4 +1,5 @@
-//! A run that is still being recorded: a folder with its header, its writer's address and a sled database.
+//! A run that is still being recorded: a folder with its blocks, a snapshot, a sled database of the updates since, and
+//! its writer's address.
 //!
 //! Invariant: only the writer opens the database, since sled has no read-only mode. Viewers ask the writer.
 
@@ -21,16 +22,17 @@ use crate::error::During;
 use crate::format::Reader;
 use crate::{Error, Header, Result, host_name};
 
-const HEADER_FILE: &str = "header";
+pub(crate) const BLOCKS_FILE: &str = "blocks";
+const SNAPSHOT_FILE: &str = "snapshot";
 const ADDRESS_FILE: &str = "writer.json";
 const DATABASE: &str = "db";
 
 /// The one byte that a viewer sends.
 #[derive(Clone, Copy)]
 pub(crate) enum Request {
-    /// The opening and a live ending.
+    /// The opening and a summary.
     Summary = 1,
-    /// The opening, every frame so far, a live ending, and then each new frame.
+    /// The opening, a snapshot, the updates since, a summary, and then each new update or snapshot.
     Follow = 2,
 }
 
@@ -57,7 +59,7 @@ pub(crate) struct LiveFolder {
 
 impl LiveFolder {
     pub(crate) fn read(path: &Path) -> Result<Self> {
-        let (header_file, address_file) = (path.join(HEADER_FILE), path.join(ADDRESS_FILE));
+        let (header_file, address_file) = (path.join(BLOCKS_FILE), path.join(ADDRESS_FILE));
         let header = Reader::new(File::open(&header_file).during("open", &header_file)?, &header_file).opening()?;
         let address = match std::fs::read(&address_file) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => None,

@@ -1,20 +1,35 @@
 //! Seals the run of a kernel that died.
 
+use std::fs::{self, File};
+use std::io::{self, BufReader};
 use std::path::Path;
-use std::{fs, io};
 
-use super::{DATABASE, LiveFolder, open_database, sealed_path};
+use super::{BLOCKS_FILE, DATABASE, LiveFolder, SNAPSHOT_FILE, open_database, sealed_path};
+use crate::archive::Archive;
 use crate::error::During;
-use crate::format::{self, Frame, Reader, Tally};
-use crate::{Result, State, socket_dir};
+use crate::format::{Frame, Reader, Snapshot};
+use crate::series::Blocks;
+use crate::{Result, Run, State, socket_dir};
 
-/// Seals the frames up to the first that is absent or damaged, as a crashed run, and removes the folder if
-/// those were all.
+/// Seals the snapshot and the updates up to the first that is absent or damaged, as a crashed run, and removes the
+/// folder if those were all.
 ///
 /// sled rewrites a database as it opens it, and may panic on a damaged one. So this works on a copy, and a program
 /// that must survive calls it in a child process.
 pub fn salvage(folder: &Path) -> Result<()> {
-    let live = LiveFolder::read(folder)?;
+    let (live, blocks_path, snapshot_path) =
+        (LiveFolder::read(folder)?, folder.join(BLOCKS_FILE), folder.join(SNAPSHOT_FILE));
+    let blocks = File::options().read(true).write(true).open(&blocks_path).during("open", &blocks_path)?;
+    // Two viewers may come at once.
+    let _ = blocks.lock();
+    if sealed_path(folder).exists() {
+        return Ok(());
+    }
+    let snapshot = BufReader::new(File::open(&snapshot_path).during("open", &snapshot_path)?);
+    let Snapshot { contents, blocks_end, mut next_update } = Reader::new(snapshot, &snapshot_path).snapshot()?;
+    let readable = Blocks::new(blocks.try_clone().during("open", &blocks_path)?, &blocks_path);
+    let mut run = Run::from_snapshot(live.header, contents, readable);
+
     let copy = tempfile::Builder::new()
         .prefix(".salvage-")
         .tempdir_in(folder.parent().unwrap_or(folder))
@@ -23,24 +38,21 @@ pub fn salvage(folder: &Path) -> Result<()> {
         copy_tree(&folder.join(DATABASE), copy.path()).during("copy", folder)?;
     }
     let database = open_database(copy.path()).during("open", folder)?;
-    // Two viewers may salvage at once, and the one that was slower may have copied half of a deleted folder.
-    if sealed_path(folder).exists() {
-        return Ok(());
+    while let Ok(Some(bytes)) = database.get(next_update.to_be_bytes())
+        && let Ok(Frame::Update(update)) = Reader::new(&*bytes, folder).frame()
+    {
+        run.apply(update);
+        next_update += 1;
     }
-    let (aside, mut is_whole) = (folder.with_extension("damaged"), true);
-    format::seal(&sealed_path(folder), &live.header, |out| {
-        let mut tally = Tally::new(&live.header);
-        while let Ok(Some(bytes)) = database.get(tally.event_frames.to_be_bytes())
-            && let Ok(Frame::Events { rank, events }) = Reader::new(&*bytes, folder).frame()
-        {
-            out.write_all(&bytes)?;
-            tally.count(rank, &events);
-        }
-        // sled opens a ruined database as an empty one, with no error.
-        is_whole = tally.event_frames > 0 && database.range(tally.event_frames.to_be_bytes()..).next().is_none();
-        let kept = format!("; some events may be unreadable, so its database is kept in {}", aside.display());
-        Ok(tally.ending(State::Crashed, Some(format!("its kernel died{}", if is_whole { "" } else { &kept }))))
-    })?;
+    // sled opens a ruined database as an empty one, with no error.
+    let is_whole = next_update > 0 && database.range(next_update.to_be_bytes()..).next().is_none();
+    let aside = folder.with_extension("damaged");
+    let kept = format!("; some events may be unreadable, so its database is kept in {}", aside.display());
+    (run.state, run.reason) = (State::Crashed, Some(format!("its kernel died{}", if is_whole { "" } else { &kept })));
+    let archive = Archive::reopen(blocks, &blocks_path, blocks_end);
+    archive
+        .and_then(|mut archive| archive.seal(&mut run, &blocks_path, &sealed_path(folder)))
+        .during("seal", folder)?;
     if let Some(address) =
         live.address.filter(|address| socket_dir().is_ok_and(|own| address.socket.parent() == Some(&own)))
     {

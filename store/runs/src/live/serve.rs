@@ -1,72 +1,41 @@
-//! A live run's frames, and the socket that serves them.
+//! A live run's snapshot and updates, and the socket that serves them.
 //!
-//! Each viewer has a thread and its own place in the database, so a frozen one never slows the writer. The socket
-//! just closes when the run ends, and a viewer takes the rest from the sealed file.
+//! Each viewer has a thread and its own place in the database, so a frozen one never slows the writer. One that has
+//! fallen behind the snapshot is sent that. The socket just closes when the run ends, and a viewer opens the sealed file.
 
 use std::io::{self, BufWriter, Read, Write};
-use std::ops::Range;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use rankbook_events::Event;
-
 use super::Request;
-use crate::format::{self, Frame, Tally};
-use crate::{Ending, Header, State};
+use crate::format::{self, Kind};
+use crate::summary::Summary;
 
 pub(super) struct Feed {
-    /// Encoded frames under their big-endian numbers. No key is ever written twice.
-    database: sled::Db,
+    /// Frames of updates under their big-endian numbers. No key is ever written twice.
+    pub(super) database: sled::Db,
     tail: Mutex<Tail>,
     changed: Condvar,
 }
 
-struct Tail {
-    /// It gains a parent if the run is resumed.
-    header: Header,
-    tally: Tally,
-    closed: bool,
+#[derive(Clone)]
+pub(super) struct Tail {
+    pub(super) summary: Arc<Summary>,
+    /// A frame, and the number of the first update that it does not hold.
+    pub(super) snapshot: (Arc<Vec<u8>>, u64),
+    pub(super) next_update: u64,
+    pub(super) is_closed: bool,
 }
 
 impl Feed {
-    pub(super) fn new(header: Header, database: sled::Db) -> Self {
-        let tail = Mutex::new(Tail { tally: Tally::new(&header), header, closed: false });
-        Self { database, tail, changed: Condvar::new() }
-    }
-
-    pub(super) fn header(&self) -> Header {
-        self.tail().header.clone()
-    }
-
-    pub(super) fn set_parent(&self, parent: &str) {
-        self.tail().header.parent = Some(parent.to_owned());
-    }
-
-    pub(super) fn progress(&self) -> Ending {
-        self.tail().tally.ending(State::Live, None)
+    pub(super) fn new(database: sled::Db, tail: Tail) -> Self {
+        Self { database, tail: Mutex::new(tail), changed: Condvar::new() }
     }
 
     /// Only the writer calls this.
-    pub(super) fn append(&self, rank: u32, events: Vec<Event>) -> io::Result<()> {
-        let (key, frame) = (self.tail().tally.event_frames.to_be_bytes(), Frame::Events { rank, events });
-        self.database.insert(key, frame.encode()?)?;
-        if let Frame::Events { events, .. } = &frame {
-            self.tail().tally.count(rank, events);
-        }
-        self.changed.notify_all();
-        Ok(())
-    }
-
-    pub(super) fn write_frames(&self, mut numbers: Range<u64>, out: &mut dyn Write) -> io::Result<()> {
-        numbers.try_for_each(|number| match self.database.get(number.to_be_bytes())? {
-            Some(frame) => out.write_all(&frame),
-            None => Err(io::Error::other(format!("the database has lost frame {number}"))),
-        })
-    }
-
-    pub(super) fn close(&self) {
-        self.tail().closed = true;
+    pub(super) fn publish(&self, change: impl FnOnce(&mut Tail)) {
+        change(&mut self.tail());
         self.changed.notify_all();
     }
 
@@ -77,25 +46,42 @@ impl Feed {
     fn answer(&self, mut socket: &UnixStream) -> io::Result<()> {
         let mut request = [0];
         socket.read_exact(&mut request)?;
-        let follows = request == [Request::Follow as u8];
-        let (mut out, progress) = (BufWriter::new(socket), self.progress());
-        let mut sent = if follows { progress.event_frames } else { 0 };
-        out.write_all(&format::opening(&self.header())?)?;
-        self.write_frames(0..sent, &mut out)?;
-        out.write_all(&Frame::Ending(progress).encode()?)?;
-        out.flush()?;
-        while follows && let Some(count) = self.wait_for_more_than(sent) {
-            self.write_frames(sent..count, &mut out)?;
+        let (mut out, mut tail) = (BufWriter::new(socket), self.tail().clone());
+        out.write_all(&format::opening(&tail.summary.header)?)?;
+        let (follows, mut sent, mut is_caught_up) = (request == [Request::Follow as u8], None, false);
+        loop {
+            let is_whole = !follows || self.send_news(&tail, &mut sent, &mut out)?;
+            if is_whole && !std::mem::replace(&mut is_caught_up, true) {
+                out.write_all(&format::json_frame(Kind::Summary, &*tail.summary)?)?;
+            }
             out.flush()?;
-            sent = count;
+            if !follows {
+                return Ok(());
+            }
+            let seen = (tail.snapshot.1, tail.next_update);
+            let is_quiet = |now: &mut Tail| !now.is_closed && (now.snapshot.1, now.next_update) == seen;
+            tail = self.changed.wait_while(self.tail(), is_quiet).unwrap_or_else(PoisonError::into_inner).clone();
+            if tail.is_closed {
+                return Ok(());
+            }
         }
-        Ok(())
     }
 
-    fn wait_for_more_than(&self, frames: u64) -> Option<u64> {
-        let tail =
-            self.changed.wait_while(self.tail(), |tail| !tail.closed && tail.tally.event_frames == frames).ok()?;
-        (!tail.closed).then_some(tail.tally.event_frames)
+    /// `sent` has the snapshot and the next update of this viewer. It says whether the viewer now has all of `tail`.
+    fn send_news(&self, tail: &Tail, sent: &mut Option<(u64, u64)>, out: &mut dyn Write) -> io::Result<bool> {
+        let (frame, base) = &tail.snapshot;
+        // Even a viewer that is up to date takes a new snapshot, which frees its memory.
+        if sent.take_if(|(known, _)| known != base).is_some() || sent.is_none() {
+            out.write_all(frame)?;
+        }
+        let (_, next) = sent.get_or_insert((*base, *base));
+        while *next < tail.next_update {
+            // If it is gone, a newer snapshot has it.
+            let Ok(Some(update)) = self.database.get(next.to_be_bytes()) else { return Ok(false) };
+            out.write_all(&update)?;
+            *next += 1;
+        }
+        Ok(true)
     }
 }
 

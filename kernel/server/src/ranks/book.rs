@@ -1,0 +1,193 @@
+//! The open runs of one set of ranks, as the recorder's thread keeps them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::mpsc::Sender;
+
+use rankbook_events::{Event, RankSet, RunId, Witnessed};
+use rankbook_runs::findings::{self, Kind};
+use rankbook_runs::{Run, State, Store, Writer, plot};
+use rankbook_wire::Record;
+
+use super::Loss;
+use crate::shown::{Forms, Shown, aside, plain};
+
+/// Under one cell.
+const SHOWN_FINDINGS: usize = 5;
+/// Of the runs that end in one task, the last few can still be plotted.
+const ENDED_RUNS: usize = 16;
+
+pub(super) struct Book {
+    store: Store,
+    ranks: usize,
+    runs: BTreeMap<RunId, OpenRun>,
+    /// In the running task.
+    ended: Vec<(RunId, Run)>,
+    /// The last to begin or take a step. What the kernel witnesses goes there.
+    active: Option<RunId>,
+    /// The running cell's number and text.
+    pub(super) cell: (u64, String),
+    told: BTreeSet<(RunId, Kind, u64, Vec<u32>)>,
+    exited: BTreeSet<usize>,
+    pub(super) killed_on_request: BTreeSet<usize>,
+    pub(super) exits_expected: bool,
+    notices: Sender<Shown>,
+}
+
+#[derive(Default)]
+struct OpenRun {
+    /// `None` if the store refused the run.
+    writer: Option<Writer>,
+    last_cell: Option<u64>,
+    ended_on: BTreeSet<usize>,
+    failing_on: BTreeSet<usize>,
+    first_loss: Option<String>,
+    warned: bool,
+}
+
+impl Book {
+    pub(super) fn new(store: Store, ranks: usize, notices: Sender<Shown>) -> Self {
+        Self {
+            store,
+            ranks,
+            runs: BTreeMap::new(),
+            ended: Vec::new(),
+            active: None,
+            cell: Default::default(),
+            told: BTreeSet::new(),
+            exited: BTreeSet::new(),
+            killed_on_request: BTreeSet::new(),
+            exits_expected: false,
+            notices,
+        }
+    }
+
+    pub(super) fn record(&mut self, rank: usize, record: Record) {
+        let (Record::Begin { run, .. }
+        | Record::Events { run, .. }
+        | Record::Failing { run, .. }
+        | Record::End { run }) = record;
+        match (record, self.runs.get_mut(&run)) {
+            (Record::Begin { setup, .. }, None) => {
+                let name = setup.name.clone();
+                let writer = Writer::create(&self.store, run, setup);
+                let _ = self.notices.send(match &writer {
+                    Ok(_) => Shown::RunStarted { id: run.to_string(), name },
+                    Err(error) => warning(format!(
+                        "this run is not recorded: {error}\nhelp: name another store with --store or RANKBOOK_STORE"
+                    )),
+                });
+                self.runs.insert(run, OpenRun { writer: writer.ok(), ..OpenRun::default() });
+                self.active = Some(run);
+            }
+            (Record::Events { mut events, .. }, Some(open)) => {
+                if events.iter().any(|event| matches!(event, Event::Step(_))) {
+                    self.active = Some(run);
+                    if open.last_cell.replace(self.cell.0) != Some(self.cell.0) {
+                        events.insert(
+                            0,
+                            Event::Witnessed(Witnessed::Cell { number: self.cell.0, text: self.cell.1.clone() }),
+                        );
+                    }
+                }
+                open.append(rank, events, &self.notices);
+            }
+            (Record::Failing { failing: true, .. }, Some(open)) => drop(open.failing_on.insert(rank)),
+            (Record::Failing { failing: false, .. }, Some(open)) => drop(open.failing_on.remove(&rank)),
+            (Record::End { .. }, Some(open)) => {
+                open.ended_on.insert(rank);
+                self.seal_the_ended();
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn note_exit(&mut self, rank: usize, Loss { how, last_output }: Loss) {
+        self.exited.insert(rank);
+        let last_output = last_output.lines().filter(|line| !line.contains("EVCXR_")).collect::<Vec<_>>().join("\n");
+        let lost =
+            Witnessed::Lost { how: how.clone(), last_output, was_asked_for: self.killed_on_request.contains(&rank) };
+        for run in self.runs.values_mut().filter(|run| !self.exits_expected && !run.ended_on.contains(&rank)) {
+            run.first_loss.get_or_insert_with(|| format!("rank {rank} {how}"));
+            run.append(rank, vec![Event::Witnessed(lost.clone())], &self.notices);
+        }
+        self.seal_the_ended();
+    }
+
+    pub(super) fn witness(&mut self, witnessed: Witnessed) {
+        if let Some(run) = self.active.and_then(|run| self.runs.get_mut(&run)) {
+            run.append(0, vec![Event::Witnessed(witnessed)], &self.notices);
+        }
+    }
+
+    pub(super) fn plot(&self, run: RunId) -> Option<Forms> {
+        let (_, run) = self.readable().find(|(id, _)| *id == run)?;
+        let mut forms = plain(plot::sparkline(run)?);
+        forms.extend(plot::loss_and_scale(run).map(|svg| ("image/svg+xml".to_owned(), svg)));
+        Some(forms)
+    }
+
+    pub(super) fn new_findings(&mut self, is_task_over: bool) -> String {
+        let all = self.readable().flat_map(|(id, run)| {
+            findings::until(run, run.steps()).into_iter().map(move |finding| {
+                let ranks = if matches!(finding.kind, Kind::RoutineOverflow | Kind::ScaleCollapse) {
+                    Vec::new()
+                } else {
+                    finding.ranks.clone()
+                };
+                ((id, finding.kind, finding.steps[0], ranks), finding)
+            })
+        });
+        let (keys, new): (Vec<_>, Vec<_>) = all.filter(|(key, _)| !self.told.contains(key)).unzip();
+        if is_task_over {
+            self.told.extend(keys);
+            self.told.retain(|(run, ..)| self.runs.contains_key(run));
+            self.ended.clear();
+        }
+        let more = Some(new.len().saturating_sub(SHOWN_FINDINGS)).filter(|more| *more > 0);
+        let more = more.map(|more| format!("and {more} more, which `rankbook report` lists"));
+        new.iter().take(SHOWN_FINDINGS).map(ToString::to_string).chain(more).collect::<Vec<_>>().join("\n")
+    }
+
+    pub(super) fn seal_all(&mut self) {
+        self.exited.extend(0..self.ranks);
+        self.seal_the_ended();
+    }
+
+    fn readable(&self) -> impl Iterator<Item = (RunId, &Run)> {
+        let open = self.runs.iter().filter_map(|(id, open)| Some((*id, open.writer.as_ref()?.run())));
+        self.ended.iter().map(|(id, run)| (*id, run)).chain(open)
+    }
+
+    fn seal_the_ended(&mut self) {
+        let over = self.runs.extract_if(.., |_, run| run.ended_on.union(&self.exited).count() == self.ranks);
+        for (id, OpenRun { writer, failing_on, first_loss, .. }) in over {
+            let Some(writer) = writer else { continue };
+            let failing: RankSet = failing_on.into_iter().collect();
+            let reason =
+                first_loss.or_else(|| (!failing.is_empty()).then(|| format!("its last step failed on {failing}")));
+            self.ended.push((id, writer.run().clone()));
+            if let Err(error) = writer.seal(if reason.is_some() { State::Failed } else { State::Finished }, reason) {
+                let _ = self.notices.send(warning(format!(
+                    "{error}\nThe run is not sealed. Once there is room it opens as crashed, with what reached the disk."
+                )));
+            }
+        }
+        self.ended.drain(..self.ended.len().saturating_sub(ENDED_RUNS));
+    }
+}
+
+impl OpenRun {
+    fn append(&mut self, rank: usize, events: Vec<Event>, notices: &Sender<Shown>) {
+        if let Some(Err(error)) = self.writer.as_mut().map(|writer| writer.append(rank as u32, events))
+            && !std::mem::replace(&mut self.warned, true)
+        {
+            let _ = notices.send(warning(format!(
+                "{error}\nTraining goes on. The run is kept in memory for a while, and then counts its missing events."
+            )));
+        }
+    }
+}
+
+fn warning(text: String) -> Shown {
+    aside(format!("warning: {text}\n"))
+}

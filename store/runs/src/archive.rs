@@ -1,0 +1,143 @@
+//! The file of a run's blocks. It grows while the run is live, and a snapshot and a summary at its end seal it.
+//!
+//! So sealing writes only what is still in memory, however long the run.
+
+use std::fs::File;
+use std::io::{self, BufReader, Seek, SeekFrom};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::error::During;
+use crate::format::{self, Frame, Kind, Reader, Snapshot};
+use crate::series::{Blocks, Spill};
+use crate::summary::Summary;
+use crate::{Header, Result, Run, State};
+
+/// A chart reads a leaf for each column, and every series of every rank keeps up to one in memory.
+const LEAF_POINTS: usize = 256;
+
+pub(crate) struct Archive {
+    file: File,
+    pub(crate) blocks_end: u64,
+    blocks: Arc<Blocks>,
+}
+
+impl Archive {
+    pub(crate) fn begin(file: File, path: &Path, header: &Header) -> io::Result<Self> {
+        let opening = format::opening(header)?;
+        file.write_all_at(&opening, 0)?;
+        Self::reopen(file, path, opening.len() as u64)
+    }
+
+    pub(crate) fn reopen(file: File, path: &Path, blocks_end: u64) -> io::Result<Self> {
+        Ok(Self { blocks: Arc::new(Blocks::new(file.try_clone()?, path)), file, blocks_end })
+    }
+
+    /// Moves the run's points into blocks: all, or those that fill a leaf. If it fails, the run is as it was.
+    pub(crate) fn spill(&mut self, run: &mut Run, takes_all: bool) -> io::Result<()> {
+        let mut spill = Spill::at(self.blocks_end, LEAF_POINTS, takes_all)?;
+        let spilled =
+            run.contents.series.values().flatten().map(|series| spill.add(series)).collect::<io::Result<Vec<_>>>()?;
+        self.file.write_all_at(&spill.bytes, self.blocks_end)?;
+        self.file.sync_data()?;
+        self.blocks_end += spill.bytes.len() as u64;
+        run.contents
+            .series
+            .values_mut()
+            .flatten()
+            .zip(spilled)
+            .for_each(|(series, it)| it.commit(series, &self.blocks));
+        run.blocks = vec![self.blocks.clone()];
+        Ok(())
+    }
+
+    /// The file appears at `to` whole or not at all.
+    pub(crate) fn seal(&mut self, run: &mut Run, from: &Path, to: &Path) -> io::Result<()> {
+        self.spill(run, true)?;
+        let snapshot = Snapshot { contents: &run.contents, blocks_end: self.blocks_end, next_update: 0 };
+        let snapshot = format::packed_frame(Kind::Snapshot, &snapshot)?;
+        self.file.write_all_at(&snapshot, self.blocks_end)?;
+        let summary = Summary { snapshot_offset: self.blocks_end, ..run.summary() };
+        end_with(&self.file, self.blocks_end + snapshot.len() as u64, &summary)?;
+        std::fs::rename(from, to)?;
+        // The database is deleted next, so the new name must be on the disk first.
+        File::open(to.parent().unwrap_or(to))?.sync_all()
+    }
+}
+
+fn end_with(file: &File, offset: u64, summary: &Summary) -> io::Result<()> {
+    let mut end = format::json_frame(Kind::Summary, summary)?;
+    end.extend((end.len() as u32).to_le_bytes());
+    file.write_all_at(&end, offset)?;
+    file.set_len(offset + end.len() as u64)?;
+    file.sync_all()
+}
+
+pub(crate) fn partial_beside(path: &Path) -> io::Result<tempfile::NamedTempFile> {
+    let (path, mode) = (std::path::absolute(path)?, PermissionsExt::from_mode(0o666));
+    tempfile::Builder::new().prefix(".partial-").permissions(mode).tempfile_in(path.parent().unwrap_or(&path))
+}
+
+/// Writes a run that is wholly in memory.
+pub(crate) fn write(run: &mut Run, path: &Path) -> Result<()> {
+    let mut write = || {
+        let partial = partial_beside(path)?;
+        Archive::begin(partial.reopen()?, path, &run.header)?.seal(run, partial.path(), path)
+    };
+    write().during("write", path)
+}
+
+/// Checks a sealed file, and copies it with this header.
+pub(crate) fn copy(from: &Path, to: &Path, header: &Header) -> Result<()> {
+    verify(from)?;
+    let (_, summary, offset) = read_ends(from)?;
+    let copy = || {
+        let mut partial = partial_beside(to)?;
+        io::copy(&mut File::open(from)?, partial.as_file_mut())?;
+        end_with(partial.as_file(), offset, &Summary { header: header.clone(), ..summary })?;
+        partial.persist(to).map(drop).map_err(io::Error::from)
+    };
+    copy().during("write", to)
+}
+
+/// Reads a sealed file's two ends and nothing between.
+pub(crate) fn read_summary(path: &Path) -> Result<Summary> {
+    read_ends(path).map(|(_, summary, _)| summary)
+}
+
+/// Reads no block until a question needs it.
+pub(crate) fn open(path: &Path) -> Result<Run> {
+    let (mut reader, Summary { header, ending, snapshot_offset }, _) = read_ends(path)?;
+    reader.offset = reader.bytes.seek(SeekFrom::Start(snapshot_offset)).during("read", path)?;
+    let contents = reader.snapshot()?.contents;
+    let run = Run::from_snapshot(header, contents, Blocks::new(reader.bytes.into_inner(), path));
+    Ok(Run { state: ending.state, reason: ending.reason, ..run })
+}
+
+/// Reads every byte.
+pub(crate) fn verify(path: &Path) -> Result<()> {
+    let (mut reader, summary, summary_offset) = read_ends(path)?;
+    reader.offset = reader.bytes.seek(SeekFrom::Start(0)).during("read", path)?;
+    reader.opening()?;
+    while reader.offset < summary.snapshot_offset {
+        let Frame::Block = reader.frame()? else { return Err(reader.damaged("a frame is out of place")) };
+    }
+    reader.snapshot()?;
+    if reader.offset == summary_offset { Ok(()) } else { Err(reader.damaged("a frame is out of place")) }
+}
+
+/// Also gives where the summary begins.
+fn read_ends(path: &Path) -> Result<(Reader<BufReader<File>>, Summary, u64)> {
+    let mut reader = Reader::new(BufReader::new(File::open(path).during("open", path)?), path);
+    reader.opening()?;
+    let trailer = reader.bytes.seek(SeekFrom::End(-4)).during("read", path)?;
+    reader.offset = trailer;
+    let length = u32::from_le_bytes(reader.array()?);
+    let Some(start) = trailer.checked_sub(length.into()) else { return Err(reader.damaged("it is cut short")) };
+    reader.offset = reader.bytes.seek(SeekFrom::Start(start)).during("read", path)?;
+    match reader.summary()? {
+        summary if summary.ending.state != State::Live && reader.offset == trailer => Ok((reader, summary, start)),
+        _ => Err(reader.damaged("it has no ending")),
+    }
+}

@@ -1,0 +1,76 @@
+//! Splits collectives into transfer and wait, from every rank's own durations.
+//!
+//! The shortest time that any rank spent in a call is its transfer, since that rank came last. What the others spent
+//! beyond that is wait. So no clocks need agree.
+
+use std::collections::BTreeMap;
+
+use rankbook_events::Collective;
+
+use super::WholeStep;
+use crate::{CallClass, CallFigure, Name, OfRun, Update};
+
+#[derive(Default)]
+struct Figures {
+    count: f32,
+    bytes: f32,
+    transfer_us: f32,
+    wait_us: f32,
+    longest_us: f32,
+    /// The longest wait, and the rank that it was for.
+    last: Option<(f32, u32)>,
+}
+
+pub(super) fn count(call: &Collective, update: &mut Update) {
+    let totals = update.calls.entry(call.op).or_default();
+    totals.durations_us.add(microseconds(call));
+    if call.leader {
+        (totals.calls, totals.bytes) = (totals.calls + 1, totals.bytes.saturating_add(call.bytes));
+    }
+}
+
+/// Gives each rank's milliseconds in the step's calls, and the part of them that was waiting.
+pub(super) fn split(whole: &mut WholeStep, update: &mut Update) -> Vec<(f32, f32)> {
+    let (mut by_rank, mut by_class) = (vec![(0.0, 0.0); whole.by_rank.len()], BTreeMap::<CallClass, Figures>::new());
+    let mut all = Figures::default();
+    whole.calls.sort_by_key(|(_, call)| (call.id.group, call.id.lane as u8, call.id.sequence, call.duration_ns));
+    for sides in whole.calls.chunk_by(|(_, a), (_, b)| a.id == b.id) {
+        let ((last_rank, call), (_, first)) = (&sides[0], &sides[sides.len() - 1]);
+        let (transfer, longest) = (microseconds(call), microseconds(first));
+        for (rank, own) in sides {
+            let (inside, waiting) = &mut by_rank[*rank as usize];
+            (*inside, *waiting) = (*inside + microseconds(own) / 1e3, *waiting + (microseconds(own) - transfer) / 1e3);
+        }
+        let magnitude = (u64::BITS - call.bytes.leading_zeros()) as u8;
+        let class = CallClass { op: call.op, magnitude, ranks: sides.len().min(by_rank.len()) as u32 };
+        for figures in [by_class.entry(class).or_default(), &mut all] {
+            figures.count += 1.0;
+            figures.bytes += call.bytes as f32;
+            figures.transfer_us += transfer;
+            figures.wait_us += longest - transfer;
+            figures.longest_us = figures.longest_us.max(longest);
+            if longest - transfer > figures.last.map_or(0.0, |(wait, _)| wait) {
+                figures.last = Some((longest - transfer, *last_rank));
+            }
+        }
+    }
+
+    let mut add = |name: Name, value: Option<f32>| update.add(name, value.map(|value| (0, whole.step, value)));
+    let last_rank = |figures: &Figures| figures.last.map(|(_, rank)| rank as f32);
+    add(Name::OfRun(OfRun::TransferUs), Some(all.transfer_us));
+    add(Name::OfRun(OfRun::WaitUs), Some(all.wait_us));
+    add(Name::OfRun(OfRun::LastRank), last_rank(&all));
+    for (class, figures) in by_class {
+        add(Name::Calls(class, CallFigure::Count), Some(figures.count));
+        add(Name::Calls(class, CallFigure::Bytes), Some(figures.bytes));
+        add(Name::Calls(class, CallFigure::TransferUs), Some(figures.transfer_us));
+        add(Name::Calls(class, CallFigure::WaitUs), Some(figures.wait_us));
+        add(Name::Calls(class, CallFigure::LongestUs), Some(figures.longest_us));
+        add(Name::Calls(class, CallFigure::LastRank), last_rank(&figures));
+    }
+    by_rank
+}
+
+fn microseconds(call: &Collective) -> f32 {
+    call.duration_ns as f32 / 1e3
+}

@@ -1,0 +1,56 @@
+//! A run in other programs' formats. Each holds every step, and reads the run a window at a time.
+
+mod csv;
+mod tensorboard;
+mod trace;
+
+use std::io;
+use std::ops::RangeInclusive;
+
+pub use self::csv::csv;
+pub use tensorboard::tensorboard;
+pub use trace::trace;
+
+use crate::{Run, Series};
+
+/// About how many points are in memory at once.
+const WINDOW_POINTS: usize = 1 << 20;
+
+/// A series that users know by name. One of the whole run has no rank.
+struct Column<'a> {
+    name: &'a str,
+    rank: Option<usize>,
+    series: &'a Series,
+}
+
+fn columns(run: &Run) -> Vec<Column<'_>> {
+    let shown = run.names().filter_map(|name| Some((name, name.shown()?)));
+    let columns = shown.flat_map(|(name, shown)| {
+        let column = move |(rank, series)| Column { name: shown, rank: name.is_by_rank().then_some(rank), series };
+        run.all(name).iter().enumerate().map(column)
+    });
+    columns.collect()
+}
+
+/// Ranges that cover every point of these series.
+fn windows<'a>(all: Vec<&'a Series>) -> impl Iterator<Item = RangeInclusive<u64>> + 'a {
+    let width = (WINDOW_POINTS / all.len().max(1)).max(256) as u64;
+    let from = move |step: u64| {
+        let first = all.iter().filter_map(|series| series.first_in(step..=u64::MAX)).map(|(step, _)| step).min()?;
+        Some(first..=first.saturating_add(width - 1))
+    };
+    std::iter::successors(from(0), move |last| from(last.end().checked_add(1)?))
+}
+
+/// In order of step.
+fn for_each_point(columns: &[Column<'_>], mut visit: impl FnMut(usize, u64, f32) -> io::Result<()>) -> io::Result<()> {
+    for steps in windows(columns.iter().map(|column| column.series).collect()) {
+        let points = columns.iter().enumerate().flat_map(|(index, column)| {
+            column.series.points(steps.clone()).into_iter().map(move |(step, value)| (index, step, value))
+        });
+        let mut points: Vec<_> = points.collect();
+        points.sort_by_key(|(_, step, _)| *step);
+        points.into_iter().try_for_each(|(index, step, value)| visit(index, step, value))?;
+    }
+    Ok(())
+}

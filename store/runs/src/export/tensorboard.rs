@@ -1,0 +1,39 @@
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use super::{Column, columns, for_each_point};
+use crate::tfevents::{self, Event, Summary, Value};
+use crate::{OfRun, Run};
+
+/// Writes the whole run's series into `folder`, and each rank's into `rank-N` under it, which TensorBoard draws as
+/// the lines of one chart.
+pub fn tensorboard(run: &Run, folder: &Path) -> io::Result<()> {
+    let mut all = columns(run);
+    all.sort_by_key(|column| column.rank);
+    for own in all.chunk_by(|a, b| a.rank == b.rank) {
+        let folder = own[0].rank.map_or(folder.to_owned(), |rank| folder.join(format!("rank-{rank}")));
+        std::fs::create_dir_all(&folder)?;
+        let name = format!("events.out.tfevents.{}.rankbook-{}", run.header.started.timestamp(), run.header.id);
+        write_file(run, own, File::create(folder.join(name))?)?;
+    }
+    Ok(())
+}
+
+/// Times are those of a replay, in which pauses are cut.
+fn write_file(run: &Run, columns: &[Column<'_>], file: File) -> io::Result<()> {
+    let (mut out, mut wall_time, mut timed_until) = (BufWriter::new(file), run.header.started.timestamp() as f64, 0);
+    tfevents::write(
+        &mut out,
+        &Event { wall_time, file_version: Some("brain.Event:2".to_owned()), ..Event::default() },
+    )?;
+    for_each_point(columns, |index, step, value| {
+        wall_time += run.of_run(OfRun::PaceUs).extent(std::mem::replace(&mut timed_until, step) + 1..=step).sum / 1e6;
+        let values = vec![Value { tag: columns[index].name.to_owned(), simple_value: Some(value), ..Value::default() }];
+        tfevents::write(
+            &mut out,
+            &Event { wall_time, step: step as i64, summary: Some(Summary { values }), ..Event::default() },
+        )
+    })?;
+    out.flush()
+}

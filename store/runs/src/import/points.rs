@@ -1,0 +1,124 @@
+//! Gathers a source's points in any order, and makes a run of them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use rankbook_events::{RunId, RunSetup, Scaling};
+
+use super::Refusal;
+use crate::format::MAX_RANKS;
+use crate::run::IMPORTED;
+use crate::text::{count, inert, step_range};
+use crate::update::Fact;
+use crate::{Extent, Header, Name, Note, NoteKind, OfRun, Run, State, Update};
+
+const MAX_POINTS: u64 = 20_000_000;
+const MAX_NAMES: usize = 2000;
+/// Of names times ranks.
+const MAX_SERIES: usize = 200_000;
+const MAX_NAME_BYTES: usize = 500;
+const MAX_STEP: u64 = 1 << 53;
+
+#[derive(Default)]
+pub(super) struct Points {
+    /// By name and rank: each point's step, time of writing and value.
+    series: BTreeMap<String, BTreeMap<Option<u32>, Vec<Written>>>,
+    ranks: u32,
+    count: u64,
+    pub(super) remarks: Vec<String>,
+}
+
+type Written = (u64, f64, f32);
+
+impl Points {
+    /// Of two points at one step, the one with the later `time` stands, and of equals the one added later.
+    pub(super) fn add(&mut self, name: &str, rank: Option<u32>, step: u64, time: f64, value: f32) -> Refusal {
+        if !self.series.contains_key(name) {
+            self.series.insert(name.to_owned(), BTreeMap::new());
+        }
+        (self.count, self.ranks) = (self.count + 1, self.ranks.max(rank.unwrap_or(0).saturating_add(1)));
+        let limits = [
+            (self.count, MAX_POINTS, "points"),
+            (self.series.len() as u64, MAX_NAMES as u64, "names of series"),
+            (self.ranks.into(), MAX_RANKS.into(), "ranks"),
+            (self.series.len() as u64 * u64::from(self.ranks), MAX_SERIES as u64, "series of all ranks together"),
+            (name.len() as u64, MAX_NAME_BYTES as u64, "bytes in a name"),
+            (step, MAX_STEP, "steps"),
+        ];
+        if let Some((_, limit, what)) = limits.iter().find(|(found, limit, _)| found > limit) {
+            return Err(format!("it has more than {} {what}, which is the limit", count(*limit)));
+        }
+        self.series
+            .get_mut(name)
+            .into_iter()
+            .for_each(|by_rank| by_rank.entry(rank).or_default().push((step, time, value)));
+        Ok(())
+    }
+
+    pub(super) fn into_run(mut self, name: String, source: &Path) -> Refusal<(Run, Vec<String>)> {
+        if self.count == 0 {
+            return Err(["it holds no scalars".to_owned()]
+                .into_iter()
+                .chain(self.remarks)
+                .collect::<Vec<_>>()
+                .join("; "));
+        }
+        let (backend, settings) = (IMPORTED.to_owned(), vec![("source".to_owned(), source.display().to_string())]);
+        let setup =
+            RunSetup { name, ranks: self.ranks, backend, precision: String::new(), scaling: Scaling::Off, settings };
+        let header = Header { id: RunId::random().to_string(), parent: None, started: chrono::Utc::now(), setup };
+        let (mut run, mut repeats) = (Run { state: State::Finished, ..Run::new(header) }, Repeats::default());
+        for (name, by_rank) in self.series {
+            for (rank, mut points) in by_rank {
+                points.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+                let pairs = points.windows(2).filter(|pair| pair[0].0 == pair[1].0);
+                pairs.for_each(|pair| repeats.add(&name, pair[0].0));
+                let mut update = Update::default();
+                update.facts.extend(points.last().map(|(step, ..)| Fact::Reached(*step)));
+                let kind = if rank.is_some() { Name::ByRank } else { Name::Whole };
+                update.add(
+                    kind(name.clone()),
+                    points.into_iter().map(|(step, _, value)| (rank.unwrap_or(0), step, value)),
+                );
+                run.apply(update);
+            }
+        }
+        self.remarks.extend(repeats.describe());
+
+        let (mut update, mut by_step) = (Update::default(), BTreeMap::<u64, Extent>::new());
+        for (step, loss) in run.all(&run.loss_name()).iter().flat_map(|series| series.points(0..=u64::MAX)) {
+            by_step.entry(step).and_modify(|all| *all = all.join(Extent::of(loss))).or_insert(Extent::of(loss));
+        }
+        let mean = |losses: Extent| losses.mean().filter(|_| losses.not_finite == 0).unwrap_or(f32::NAN);
+        update.add(Name::OfRun(OfRun::MeanLoss), by_step.into_iter().map(|(step, losses)| (0, step, mean(losses))));
+        let notes =
+            self.remarks.iter().map(|text| Fact::Note(Note { step: 0, kind: NoteKind::Import, text: text.clone() }));
+        update.facts.extend(notes);
+        run.apply(update);
+        Ok((run, self.remarks))
+    }
+}
+
+#[derive(Default)]
+struct Repeats {
+    count: u64,
+    names: BTreeSet<String>,
+    steps: Option<[u64; 2]>,
+}
+
+impl Repeats {
+    fn add(&mut self, name: &str, step: u64) {
+        let [first, last] = self.steps.unwrap_or([step; 2]);
+        (self.count, self.steps) = (self.count + 1, Some([first.min(step), last.max(step)]));
+        self.names.insert(inert(name));
+    }
+
+    fn describe(&self) -> Option<String> {
+        let (steps, more) = (step_range(self.steps?), if self.names.len() > 3 { " and others" } else { "" });
+        let names = self.names.iter().take(3).cloned().collect::<Vec<_>>().join(", ");
+        Some(format!(
+            "{} values repeat a step, within {steps} of {names}{more}; the later value stands",
+            count(self.count)
+        ))
+    }
+}

@@ -1,0 +1,63 @@
+use rankbook_events::series;
+use serde_json::{Value, json};
+
+use crate::{Entry, Extent, Name, Run, findings, text};
+
+/// JSON has no NaN or infinity, so those are strings.
+fn number(value: f32) -> Value {
+    match text::exact(value) {
+        name if !value.is_finite() => name.into(),
+        _ if value.fract() == 0.0 && value.abs() < 1e18 => (value as i64).into(),
+        // Through text, so that 0.1 does not become 0.10000000149011612.
+        shortest => shortest.parse::<f64>().ok().into(),
+    }
+}
+
+/// One object of `rankbook runs --json`.
+pub fn entry_json(Entry { header, ending, .. }: &Entry) -> Value {
+    json!({
+        "id": header.id, "name": header.setup.name, "state": ending.state, "ranks": header.setup.ranks,
+        "steps": ending.steps, "parent": header.parent, "precision": header.setup.precision, "started": header.started,
+    })
+}
+
+pub fn json(run: &Run) -> Value {
+    let (header, steps) = (&run.header, run.steps());
+    let changes = run.scale_changes_in(1..=steps).iter();
+    let changes =
+        changes.map(|change| json!({ "step": change.step, "from": number(change.from), "to": number(change.to) }));
+    let collectives = run.contents.calls.iter().map(|(op, totals)| {
+        let [p50, p99] = [0.5, 0.99].map(|share| totals.durations_us.quantile(share).map(number));
+        json!({ "op": op, "calls": totals.calls, "bytes": totals.bytes, "p50_us": p50, "p99_us": p99 })
+    });
+    let findings = findings::until(run, steps).into_iter().map(|finding| {
+        let mut object = json!(finding);
+        object["level"] = json!(finding.kind.level());
+        object
+    });
+    let (last_step, last) = run.mean_losses().last_in(0..=steps).unzip();
+    let by_rank = (0..run.ranks()).map(|rank| run.series(&run.loss_name(), rank).at(last_step?).map(number));
+    json!({
+        "id": header.id, "name": header.setup.name, "parent": header.parent, "state": run.state, "reason": run.reason,
+        "started": header.started, "ranks": run.ranks(), "backend": header.setup.backend,
+        "precision": header.setup.precision, "steps": steps, "updates": run.updates_until(steps),
+        "loss": {
+            "first": run.mean_losses().first_in(0..=steps).map(|(_, loss)| number(loss)),
+            "last": last.map(number),
+            "last_by_rank": by_rank.collect::<Value>(),
+        },
+        "scale": { "last": run.scale_after(steps).map(number), "changes": changes.collect::<Value>() },
+        "overflows": run.overflows_in(1..=steps),
+        "collectives": collectives.collect::<Value>(),
+        "findings": findings.collect::<Value>(),
+        "placement": (0..run.ranks()).map(|rank| placement(run, rank)).collect::<Value>(),
+        "missing_events": run.missing_events(),
+    })
+}
+
+fn placement(run: &Run, rank: usize) -> Value {
+    let (host, device) = run.placement(rank).map(|placed| (&placed.host, &placed.device)).unzip();
+    let memory = run.series(&Name::ByRank(series::MEMORY_MIB.to_owned()), rank).extent(0..=u64::MAX);
+    let peak = Some(memory).filter(Extent::has_finite).map(|extent| number(extent.max));
+    json!({ "rank": rank, "host": host, "device": device, "peak_memory_mib": peak })
+}

@@ -1,0 +1,127 @@
+//! A run's summary: as JSON for programs, and as text or a page for people.
+
+mod html;
+mod json;
+
+use std::fmt::Write;
+
+use rankbook_events::{RankSet, Scaling, series};
+
+pub use html::html;
+pub use json::{entry_json, json};
+
+use crate::text::{self, count, number};
+use crate::{NoteKind, OfRun, Run, findings, quantile};
+
+/// How many findings and overflows are listed. The JSON has them all.
+const SHOWN: usize = 20;
+/// The median step is of the last steps.
+const RECENT_STEPS: u64 = 10_000;
+
+/// Its alignment, its rows with the titles first, and how many more there are.
+struct Table(&'static str, Vec<Vec<String>>, usize);
+
+pub fn text(run: &Run) -> String {
+    let mut out = text::table("ll", &facts(run));
+    let findings = findings::until(run, run.steps());
+    for finding in findings.iter().take(SHOWN) {
+        let _ = write!(out, "\n{finding}\n");
+    }
+    out += &not_shown(findings.len().saturating_sub(SHOWN));
+    for Table(alignment, rows, more) in tables(run) {
+        let _ = write!(out, "\n{}{}", text::table(alignment, &rows), not_shown(more));
+    }
+    out
+}
+
+fn not_shown(more: usize) -> String {
+    if more == 0 { String::new() } else { format!("and {} more, which --json lists\n", count(more as u64)) }
+}
+
+/// Names and values.
+pub fn facts(run: &Run) -> Vec<Vec<String>> {
+    let (header, steps) = (&run.header, run.steps());
+    let loss = |point: Option<(u64, f32)>| point.map_or("none".to_owned(), |(_, loss)| number(loss));
+    let (first, last) = (loss(run.mean_losses().first_in(0..=steps)), loss(run.mean_losses().last_in(0..=steps)));
+    let mut facts = vec![
+        ("run", format!("{} {}", header.setup.name, header.id)),
+        ("state", run.reason.as_ref().map_or(run.state.to_string(), |reason| format!("{}: {reason}", run.state))),
+        ("started", text::local_time(header.started)),
+    ];
+    if run.is_imported() {
+        facts.push(("steps", count(steps)));
+        facts.push((
+            "loss",
+            format!("{first} at first, {last} at last, in {}", run.loss_name().shown().unwrap_or_default()),
+        ));
+    } else {
+        facts.push(("ranks", format!("{} over {}, in {}", run.ranks(), header.setup.backend, header.setup.precision)));
+        facts.push(("steps", format!("{}, with {} updates", count(steps), count(run.updates_until(steps)))));
+        facts.push(("loss", format!("{first} at first, {last} at last")));
+    }
+    facts.extend(header.parent.iter().map(|parent| ("parent", parent.clone())));
+    let hosts = (0..run.ranks()).filter_map(|rank| Some((rank, &run.placement(rank)?.host)));
+    facts.extend(RankSet::group(hosts).iter().map(|(ranks, host)| ("host", format!("{host}, with {ranks}"))));
+    if let Some(scale) = run.scale_after(steps).filter(|_| header.setup.scaling != Scaling::Off) {
+        let changes = run.scale_changes_in(1..=steps).len();
+        facts.push(("last scale", format!("{}, after {changes} changes", text::scale(scale))));
+    }
+    let recent = run.of_run(OfRun::StepUs).values(steps.saturating_sub(RECENT_STEPS)..=steps);
+    facts.extend(quantile(&recent, 0.5).map(|median| ("median step", text::duration(median))));
+    facts.extend(run.notes().filter_map(|note| match note.kind {
+        NoteKind::LossReplaced => Some(("set_loss", format!("after step {}", count(note.step)))),
+        NoteKind::Import => Some(("import", note.text.clone())),
+        NoteKind::Cell(_) | NoteKind::Output => None,
+    }));
+    if run.missing_events() > 0 {
+        facts.push(("missing", format!("{} events were not recorded", count(run.missing_events()))));
+    }
+    facts.extend(header.setup.settings.iter().map(|(name, value)| (name.as_str(), value.clone())));
+    facts.into_iter().map(|(name, value)| vec![name.to_owned(), value]).collect()
+}
+
+fn tables(run: &Run) -> impl Iterator<Item = Table> {
+    [overflows(run), collectives(run), whole_series(run)].into_iter().filter(|table| table.1.len() > 1)
+}
+
+fn titles<const N: usize>(titles: [&str; N]) -> Vec<Vec<String>> {
+    vec![titles.map(String::from).to_vec()]
+}
+
+fn overflows(run: &Run) -> Table {
+    let overflows = run.overflows_in(1..=run.steps());
+    let scale = |value: Option<f32>| value.map_or("?".to_owned(), text::power_of_two);
+    let mut rows = titles(["skipped step", "ranks", "origin", "scale", "tensors"]);
+    rows.extend(overflows.iter().take(SHOWN).map(|overflow| {
+        let used = run.whole(series::LOSS_SCALE).at(overflow.step);
+        vec![
+            count(overflow.step),
+            RankSet::from(&overflow.ranks[..]).numbers(),
+            overflow.origin.to_string(),
+            format!("{} to {}", scale(used), scale(run.scale_after(overflow.step))),
+            overflow.tensors_in_brief(),
+        ]
+    }));
+    Table("rllll", rows, overflows.len().saturating_sub(SHOWN))
+}
+
+fn collectives(run: &Run) -> Table {
+    let mut rows = titles(["collective", "calls", "bytes", "p50", "p99"]);
+    rows.extend(run.contents.calls.iter().map(|(op, totals)| {
+        let time = |share| totals.durations_us.quantile(share).map_or(String::new(), text::duration);
+        vec![op.to_string(), count(totals.calls), text::bytes(totals.bytes), time(0.5), time(0.99)]
+    }));
+    Table("lrrrr", rows, 0)
+}
+
+/// Evaluations, and what an import has brought.
+fn whole_series(run: &Run) -> Table {
+    let mut rows = titles(["series", "points", "last step", "last value"]);
+    let names = run.names().filter_map(|name| Some((name, name.shown()?)));
+    for (name, shown) in names.filter(|(_, shown)| run.is_imported() || shown.starts_with(series::EVALUATIONS)) {
+        let points: u64 = run.all(name).iter().map(|series| series.extent(0..=u64::MAX).count()).sum();
+        let last = run.all(name).iter().find_map(|series| series.last_in(0..=u64::MAX));
+        rows.extend(last.map(|(step, value)| vec![shown.to_owned(), count(points), count(step), number(value)]));
+    }
+    Table("lrrr", rows, 0)
+}

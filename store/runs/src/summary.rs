@@ -1,0 +1,89 @@
+//! What a list of runs shows of each. It is stored as JSON, and read without the run's series.
+
+use std::fmt;
+
+use chrono::{DateTime, Utc};
+use rankbook_events::RunSetup;
+use serde::{Deserialize, Serialize};
+
+use crate::findings::{self, Kind};
+use crate::{Run, text};
+
+const TREND_COLUMNS: u64 = 8;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Header {
+    pub id: String,
+    pub parent: Option<String>,
+    pub started: DateTime<Utc>,
+    #[serde(flatten)]
+    pub setup: RunSetup,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    #[default]
+    Live,
+    Finished,
+    /// Its last step failed, or it lost a rank.
+    Failed,
+    /// Its kernel died.
+    Crashed,
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// How a run ended or, in the state `Live`, how far it has come.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub state: State,
+    pub reason: Option<String>,
+    pub steps: u64,
+    /// The steps that were its parent's.
+    pub inherited_steps: u64,
+    /// As text, since JSON has no NaN.
+    pub last_loss: Option<String>,
+    /// The mean loss of equal parts of the run.
+    pub trend: Vec<Option<f32>>,
+    pub worst_finding: Option<Kind>,
+    /// What the findings measure a rise of the loss by.
+    pub loss_unit: Option<f32>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Summary {
+    pub(crate) header: Header,
+    pub(crate) ending: Ending,
+    /// In a sealed file, where its snapshot begins.
+    pub(crate) snapshot_offset: u64,
+}
+
+impl Run {
+    pub fn ending(&self) -> Ending {
+        let (loss, first, steps) = (self.mean_losses(), self.inherited().0, self.steps());
+        let edge = |part: u64| {
+            first + (u128::from(steps.saturating_sub(first)) * u128::from(part) / u128::from(TREND_COLUMNS)) as u64
+        };
+        Ending {
+            state: self.state,
+            reason: self.reason.clone(),
+            steps,
+            inherited_steps: first,
+            last_loss: loss.last_in(0..=steps).map(|(_, loss)| text::number(loss)),
+            trend: (0..TREND_COLUMNS)
+                .map(|part| loss.extent(edge(part).saturating_add(1)..=edge(part + 1)).mean())
+                .collect(),
+            worst_finding: findings::until(self, steps).first().map(|finding| finding.kind),
+            loss_unit: self.contents.loss_unit,
+        }
+    }
+
+    pub(crate) fn summary(&self) -> Summary {
+        Summary { header: self.header.clone(), ending: self.ending(), snapshot_offset: 0 }
+    }
+}

@@ -1,0 +1,86 @@
+//! What a run gains at one time. It is what the writer keeps in sled, and what viewers are sent.
+//!
+//! Invariant: these are stored by position, so variants and fields change only with the format's version.
+
+use std::collections::BTreeMap;
+
+use rankbook_events::{CollectiveOp, Overflow, Placement, Resumption, ScaleChange};
+use serde::{Deserialize, Serialize};
+
+use crate::Name;
+use crate::findings::Sighting;
+use crate::statistics::Histogram;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Update {
+    pub(crate) points: BTreeMap<Name, Vec<Point>>,
+    pub(crate) facts: Vec<Fact>,
+    pub(crate) calls: BTreeMap<CollectiveOp, CallTotals>,
+}
+
+/// A rank, which is 0 in a series of the whole run, a step and a value.
+pub(crate) type Point = (u32, u64, f32);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Fact {
+    /// Every rank that lives has reported this step.
+    Reached(u64),
+    Overflow(Overflow),
+    ScaleChange(ScaleChange),
+    Resumed(Resumption),
+    Placed(u32, Placement),
+    Missing(u64),
+    Note(Note),
+    /// A new one, or a new form of the one at this index.
+    Sighting(usize, Sighting),
+    LossUnit(f32),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Note {
+    /// The steps that had been taken.
+    pub step: u64,
+    pub kind: NoteKind,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum NoteKind {
+    /// The cell of this number takes the steps that follow.
+    Cell(u64),
+    /// A line that the ranks printed.
+    Output,
+    LossReplaced,
+    /// What an import did to its source.
+    Import,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct CallTotals {
+    pub(crate) calls: u64,
+    pub(crate) bytes: u64,
+    /// Has each rank's time in each call.
+    pub(crate) durations_us: Histogram,
+}
+
+impl Update {
+    pub(crate) fn add(&mut self, name: Name, points: impl IntoIterator<Item = Point>) {
+        let mut points = points.into_iter().peekable();
+        if points.peek().is_some() {
+            self.points.entry(name).or_default().extend(points);
+        }
+    }
+
+    /// Whether it gives the run a parent.
+    pub fn resumes(&self) -> bool {
+        self.facts.iter().any(|fact| matches!(fact, Fact::Resumed(_)))
+    }
+
+    pub(crate) fn point_count(&self) -> usize {
+        self.points.values().map(Vec::len).sum()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.points.is_empty() && self.facts.is_empty() && self.calls.is_empty()
+    }
+}

@@ -1,0 +1,188 @@
+//! What each key and the mouse do. Both are given the layout of the frame that the user was looking at.
+
+use crossterm::event::{KeyCode, MouseButton, MouseEvent, MouseEventKind};
+use ratatui::layout::Position;
+
+use super::{Choices, Dashboard, Overlay, Prompt, SCREENS, Screen, Wish};
+use crate::keys::{Action, action_of};
+use crate::layout::{Layout, Target, hit};
+
+const MAX_TYPED_BYTES: usize = 60;
+const WHEEL_ROWS: isize = 3;
+
+impl Dashboard {
+    /// Returns false to quit.
+    pub fn press(&mut self, key: KeyCode, layout: &Layout) -> bool {
+        self.notice = None;
+        match (self.prompt.take(), action_of(key)) {
+            (Some((prompt, typed)), _) => self.type_into(prompt, typed, key),
+            (None, Some(Action::Quit)) => return false,
+            (None, Some(action)) => self.act(action, layout),
+            (None, None) => {}
+        }
+        self.remember_view();
+        true
+    }
+
+    pub fn point(&mut self, mouse: MouseEvent, layout: &Layout) {
+        let position = Position::new(mouse.column, mouse.row);
+        match (mouse.kind, layout.step_at(position)) {
+            (MouseEventKind::Down(MouseButton::Left), Some(step)) => {
+                self.drag_from = Some(step);
+                self.seek_and_pause(step);
+            }
+            (MouseEventKind::Down(MouseButton::Left), None) => {
+                match (hit(&layout.tabs, position), hit(&layout.seen, position)) {
+                    (Some(screen), _) => self.act(Action::Screen(screen as usize), layout),
+                    (None, Some(row)) => self.select(row, layout),
+                    (None, None) => {}
+                }
+            }
+            (MouseEventKind::Up(MouseButton::Left), to) => {
+                if let Some((from, to)) = self.drag_from.take().zip(to).filter(|(from, to)| from != to) {
+                    self.seek_and_pause(from.max(to));
+                    self.zoom_about((from + to).div_ceil(2), from.abs_diff(to) + 1);
+                }
+            }
+            (MouseEventKind::ScrollUp, Some(step)) => {
+                self.seek(step);
+                self.act(Action::ZoomIn, layout);
+            }
+            (MouseEventKind::ScrollDown, Some(_)) => self.act(Action::ZoomOut, layout),
+            (MouseEventKind::ScrollUp, None) => self.act(Action::Rows(-WHEEL_ROWS), layout),
+            (MouseEventKind::ScrollDown, None) => self.act(Action::Rows(WHEEL_ROWS), layout),
+            _ => {}
+        }
+        self.remember_view();
+    }
+
+    fn act(&mut self, action: Action, layout: &Layout) {
+        let (cursor, axis) = (self.cursor(), self.axis(layout.columns));
+        let moved = |count: i64, unit: u64| cursor.saturating_add_signed(count.saturating_mul(unit.max(1) as i64));
+        match action {
+            Action::Screen(index) => (self.screen, self.overlay) = (SCREENS[index % SCREENS.len()], None),
+            Action::NextScreen(count) => self.act(Action::Screen(self.screen as usize + count), layout),
+            Action::Columns(count) => self.seek(moved(count, axis.steps / u64::from(axis.columns))),
+            Action::Pages(count) => {
+                self.seek(moved(count, if self.is_zoomed() { axis.steps } else { axis.steps / 10 }))
+            }
+            Action::Steps(count) => self.seek_and_pause(moved(count, 1)),
+            Action::Rows(count) => self.select(layout.selected.saturating_add_signed(count), layout),
+            Action::RowPages(count) => self.act(Action::Rows(count * layout.seen.len().max(1) as isize), layout),
+            Action::First => self.seek(0),
+            Action::Last => self.seek_the_end(),
+            Action::Event { is_later } => match self.event_beside_cursor(is_later) {
+                Some(step) => self.seek_and_pause(step),
+                None if is_later => self.notice = Some("no later event; N goes to the one before".to_owned()),
+                None => self.notice = Some("no earlier event".to_owned()),
+            },
+            Action::ZoomIn => self.zoom_about(cursor, axis.steps / 2),
+            Action::ZoomOut => self.zoom_about(cursor, axis.steps.saturating_mul(2)),
+            Action::WholeRun => self.zoom = None,
+            Action::GoTo => self.prompt = Some((Prompt::GoTo, String::new())),
+            Action::Filter if self.screen == Screen::Overview => {
+                self.notice = Some("the Overview has no rows to filter".to_owned())
+            }
+            Action::Filter => self.prompt = Some((Prompt::Filter, self.choices().filter.clone())),
+            Action::PlayOrPause => self.play_or_pause(),
+            Action::Speed(change) => self.change_speed(change),
+            Action::LogAxis => self.log_axis = !self.log_axis,
+            Action::Smoothing => self.smoothing += 1,
+            Action::Series(count) => self.series += count,
+            Action::Sort => self.choices_mut().sort += 1,
+            Action::Enlarge => {
+                let panes = if self.screen == Screen::Overview { 3 } else { 2 };
+                let choices = self.choices_mut();
+                (choices.enlarged, choices.row) = ((choices.enlarged + 1) % (panes + 1), 0);
+            }
+            Action::Open(overlay) if self.overlay.is_some_and(|(open, _)| open == overlay) => self.overlay = None,
+            Action::Open(overlay) => {
+                self.overlay = Some((overlay, if overlay == Overlay::Output { usize::MAX } else { 0 }))
+            }
+            Action::Enter => layout.rows.get(layout.selected).into_iter().for_each(|row| self.enter(row)),
+            Action::Compare => self.mark(layout.rows.get(layout.selected)),
+            Action::Back => self.back(),
+            Action::Quit => {}
+        }
+    }
+
+    fn choices_mut(&mut self) -> &mut Choices {
+        &mut self.choices[self.screen as usize]
+    }
+
+    fn select(&mut self, row: usize, layout: &Layout) {
+        let row = row.min(layout.rows.len().saturating_sub(1));
+        match (&mut self.overlay, layout.rows.get(row)) {
+            (Some((_, selected)), _) => *selected = row,
+            (None, Some(Target::Rank(rank))) => self.rank = *rank,
+            (None, _) => self.choices_mut().row = row,
+        }
+    }
+
+    fn enter(&mut self, row: &Target) {
+        match row {
+            Target::Rank(rank) => self.rank = *rank,
+            Target::Step(step, rank) => {
+                self.seek_and_pause(*step);
+                self.rank = rank.filter(|rank| *rank < self.run.ranks()).unwrap_or(self.rank);
+            }
+            Target::Run(id) => self.wishes.extend(self.entry(id).map(Wish::Show)),
+            Target::Nothing => return,
+        }
+        // There the step's timeline is below the table.
+        if self.overlay.take().is_some() || self.screen != Screen::Collectives {
+            self.screen = Screen::Overview;
+        }
+    }
+
+    fn entry(&self, id: &str) -> Option<rankbook_runs::Entry> {
+        self.runs.as_ref()?.0.iter().find(|entry| entry.header.id == id).cloned()
+    }
+
+    fn mark(&mut self, row: Option<&Target>) {
+        let Some(Target::Run(id)) = row else {
+            self.notice = Some("c marks a run on screen 5".to_owned());
+            return;
+        };
+        if self.compared.extract_if(.., |(marked, _)| marked == id).count() == 0 {
+            self.compared.truncate(1);
+            self.compared.push((id.clone(), None));
+            self.wishes.extend(self.entry(id).map(Wish::Compare));
+        }
+    }
+
+    /// Undoes the nearest thing that narrows the view.
+    fn back(&mut self) {
+        let is_undone = self.overlay.take().is_some()
+            || std::mem::take(&mut self.choices_mut().enlarged) > 0
+            || !std::mem::take(&mut self.choices_mut().filter).is_empty();
+        if !is_undone {
+            self.screen = Screen::Overview;
+        }
+    }
+
+    fn type_into(&mut self, prompt: Prompt, mut typed: String, key: KeyCode) {
+        match key {
+            KeyCode::Esc => typed.clear(),
+            KeyCode::Backspace => _ = typed.pop(),
+            KeyCode::Char(symbol) if typed.len() < MAX_TYPED_BYTES => typed.push(symbol),
+            _ => {}
+        }
+        match (prompt, key) {
+            (Prompt::Filter, _) => (self.choices_mut().filter, self.choices_mut().row) = (typed.clone(), 0),
+            (Prompt::GoTo, KeyCode::Enter) => self.go_to(&typed.replace([',', '_', ' '], "")),
+            _ => {}
+        }
+        self.prompt = (!matches!(key, KeyCode::Enter | KeyCode::Esc)).then_some((prompt, typed));
+    }
+
+    fn go_to(&mut self, typed: &str) {
+        let last_rank = self.run.ranks() - 1;
+        match (typed.strip_prefix('r').map(str::parse), typed.parse()) {
+            (Some(Ok(rank)), _) if rank <= last_rank => self.rank = rank,
+            (Some(_), _) => self.notice = Some(format!("the ranks are r0 to r{last_rank}")),
+            (None, Ok(step)) => self.seek_and_pause(step),
+            (None, Err(_)) => self.notice = Some("type a step, as 140, or a rank, as r1".to_owned()),
+        }
+    }
+}
