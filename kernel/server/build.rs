@@ -9,6 +9,18 @@ const RUNTIME_CRATES: [&str; 6] =
 
 const OTHER_FILES: [&str; 2] = ["kernel/train/data", "kernel/cuda/build.rs"];
 
+/// As a member, the runtime stays in the lock file whatever evcxr writes into the cell's manifest.
+const WORKSPACE: &str = r#"[workspace]
+resolver = "3"
+members = ["cell", "kernel/runtime"]
+exclude = ["mended"]
+
+[patch.crates-io]
+candle-core = { path = "mended/candle-core" }
+candle-nn = { path = "mended/candle-nn" }
+
+"#;
+
 fn main() -> io::Result<()> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
@@ -21,9 +33,7 @@ fn main() -> io::Result<()> {
         files.push((name, copy));
         io::Result::Ok(())
     };
-    // As a member, the runtime stays in the lock file whatever evcxr writes into the cell's manifest.
-    let workspace = "[workspace]\nresolver = \"3\"\nmembers = [\"cell\", \"kernel/runtime\"]\n\n";
-    manifest("Cargo.toml".to_owned(), workspace, |table| table.starts_with("[workspace."))?;
+    manifest("Cargo.toml".to_owned(), WORKSPACE, |table| table.starts_with("[workspace."))?;
     for name in RUNTIME_CRATES {
         manifest(format!("{name}/Cargo.toml"), "", |table| table != "[dev-dependencies]")?;
     }

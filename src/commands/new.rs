@@ -17,6 +17,14 @@ enum Example {
     Quickstart,
     /// Plants a bad batch, a collapsing scale and a straggler, on 4 ranks
     Diagnose,
+    /// Trains a small GPT on a text, and samples from it
+    Gpt,
+    /// Fine-tunes a pretrained BERT on labelled sentences
+    Bert,
+    /// Trains a small residual network on CIFAR-10 or Fashion-MNIST
+    Images,
+    /// Trains a GAN with a hand-written step
+    Gan,
 }
 
 impl Args {
@@ -24,6 +32,10 @@ impl Args {
         let notebook = match self.from {
             Example::Quickstart => include_str!("../../notebooks/quickstart.ipynb"),
             Example::Diagnose => include_str!("../../notebooks/diagnose.ipynb"),
+            Example::Gpt => include_str!("../../notebooks/gpt.ipynb"),
+            Example::Bert => include_str!("../../notebooks/bert.ipynb"),
+            Example::Images => include_str!("../../notebooks/images.ipynb"),
+            Example::Gan => include_str!("../../notebooks/gan.ipynb"),
         };
         let path = self.file.display();
         match File::create_new(&self.file).and_then(|mut file| file.write_all(notebook.as_bytes())) {

@@ -6,10 +6,12 @@
 mod cells;
 mod cluster;
 mod command_line;
+mod examples;
 mod failures;
 mod findings;
 mod gpus;
 mod jupyter;
+mod mended_candle;
 mod notebook_life;
 mod quickstart;
 mod recovery;

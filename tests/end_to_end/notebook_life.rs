@@ -110,6 +110,7 @@ fn a_first_build_that_is_cut_short_goes_on_and_an_upgrade_of_rust_keeps_the_mode
     // It fails if another test's kernel removes a file of its cell meanwhile, which does no harm.
     std::process::Command::new("cp").arg("-a").arg(warm).arg(pool.join("0")).output().unwrap();
     std::fs::write(pool.join("0/kernel/runtime/src/lib.rs"), "// stale, so it is built again").unwrap();
+    std::fs::write(pool.join("0/kernel/train/src/group.rs"), "// another release's, which would clash").unwrap();
     let mut kernel = Kernel::start_with(sandbox, &[("PATH", &path.unwrap()), ("RANKBOOK_CACHE", cache.as_os_str())]);
 
     assert_has(&kernel.error("1", "KernelError"), "it goes on from here when you try again");

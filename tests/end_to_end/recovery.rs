@@ -155,3 +155,22 @@ fn a_recovery_that_is_cut_short_can_be_run_again_even_on_other_ranks() {
     let ran = kernel.ok(&format!("{}\n:recover\n(world_size(), params.checksum()?)", ranks_command(3)));
     assert_eq!(ran.value, Some(format!("(3, {checksum})")));
 }
+
+#[test]
+fn sharded_state_comes_back_from_a_checkpoint_and_is_never_renewed_in_silence() {
+    let mut kernel = shared_kernel(2);
+    let sharded = trainer_for_any_ranks().replace(".build()", ".shard_updates().build()");
+    let saving = sharded.replace(".build()", ".checkpoints(Checkpoints::new(\"sharded\").every(4)).build()");
+    let expected = kernel.value(&(trainer_for_any_ranks() + "trainer.run(9)?; params.checksum()?"));
+    kernel.ok(&(saving + "trainer.run(6)?;"));
+    kernel.error("if rank() == 1 { std::process::abort(); }", "RankLost");
+
+    let ran = kernel.ok(":recover");
+
+    assert_has(&(ran.stdout + &ran.stderr), "digits went back from step 6 to its checkpoint of step 4, because");
+    assert_eq!(kernel.value("trainer.run(5)?; params.checksum()?"), expected);
+
+    let before = kernel.value(&(sharded + "trainer.run(6)?; params.checksum()?"));
+    assert_has(&kernel.run(":recover").errors[0].1, "digits has its weights, but a fresh optimizer");
+    assert_eq!(kernel.value("params.checksum()?"), before);
+}

@@ -59,6 +59,10 @@ pub struct Context {
     pub(crate) position: Mutex<Position>,
     /// Counts the calls on which the whole world disagreed.
     pub(crate) disagreements: AtomicU64,
+    /// Counts the collectives on tensors.
+    pub(crate) calls: AtomicU64,
+    /// Counts the steps that were skipped or failed.
+    pub(crate) spoiled_steps: AtomicU64,
     pub(crate) newest_trainer_steps: Mutex<Option<u64>>,
     pub(crate) replaying: AtomicBool,
     stop: AtomicBool,
@@ -73,12 +77,15 @@ thread_local! {
 
 impl Context {
     pub fn new(communicator: Communicator, device: Device, recorder: Arc<dyn Recorder>) -> Arc<Self> {
+        crate::mended::seed_dropout();
         Arc::new(Self {
             communicator,
             device,
             recorder,
             position: Mutex::default(),
             disagreements: AtomicU64::new(0),
+            calls: AtomicU64::new(0),
+            spoiled_steps: AtomicU64::new(0),
             newest_trainer_steps: Mutex::default(),
             replaying: AtomicBool::new(false),
             stop: AtomicBool::new(false),

@@ -84,7 +84,7 @@ fn typed(tensor: &Tensor) -> Result<(DeviceSpan, Element)> {
     Ok((span(tensor)?, element_of(tensor.dtype())?))
 }
 
-fn spans(&Weights { master, working, gradient, clip }: &Weights<'_>) -> Result<rankbook_cuda::Weights> {
+fn spans(&Weights { master, working, gradient, clip, .. }: &Weights<'_>) -> Result<rankbook_cuda::Weights> {
     Ok(rankbook_cuda::Weights { master: span(master)?, working: typed(working)?, gradient: span(gradient)?, clip })
 }
 

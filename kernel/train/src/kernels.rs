@@ -83,6 +83,7 @@ pub(crate) fn survey_anywhere(gradient: &Tensor, least: f32, range: &Tensor) -> 
 
 /// One parameter's flat tensors.
 pub struct Weights<'a> {
+    pub(crate) shape: &'a [usize],
     pub(crate) master: &'a Tensor,
     pub(crate) working: &'a Tensor,
     pub(crate) gradient: &'a Tensor,

@@ -3,16 +3,19 @@
 //! Cells see [`prelude`]. The rank's loop, and tests that give each thread a rank, use [`context`] and
 //! [`recovery`].
 
+mod ambient;
 mod checkpoint;
 pub mod context;
 mod data;
 #[cfg(feature = "cuda")]
 pub mod gpu;
 mod gradients;
+mod graft;
 mod group;
 mod kernels;
 mod loss_scale;
 mod memory;
+mod mended;
 mod nn;
 mod optimizer;
 mod params;
@@ -30,16 +33,22 @@ pub mod prelude {
     pub use rankbook_collective::Reduce;
 
     pub use crate::Result;
+    pub use crate::ambient::inference;
     pub use crate::checkpoint::Checkpoints;
     pub use crate::context::{device, rank, world_size};
-    pub use crate::data::{Batch, Dataset, Loader, datasets};
-    pub use crate::group::{Group, world};
+    pub use crate::data::{Batch, Dataset, Fake, ImagePipeline, Loader, Records, Table, datasets};
+    pub use crate::gradients::{CostModel, Fusion, Reducer};
+    pub use crate::group::{Gather, Group, MiniStepGather, Packing, world};
     pub use crate::loss_scale::LossScale;
-    pub use crate::nn::{Mlp, accuracy, cross_entropy};
-    pub use crate::optimizer::{AdamW, Sgd};
-    pub use crate::params::{Params, Precision};
+    pub use crate::nn::{BatchNorm, Conv2d, Embedding, LayerNorm, Linear, Mlp, RmsNorm};
+    pub use crate::nn::{
+        accuracy, attention, avg_pool2d, causal_mask, cross_entropy, dropout, max_pool2d, relu, softmax,
+    };
+    pub use crate::optimizer::{AdamW, Optimizer, Schedule, Sgd};
+    pub use crate::params::{Params, Precision, pretrained_file};
+    pub use crate::random::{Random, rand_normal, rand_uniform};
     pub use crate::recovery::is_replaying;
-    pub use crate::trainer::{StepOutcome, Trainer, TrainerBuilder};
+    pub use crate::trainer::{Step, StepOutcome, Trainer, TrainerBuilder};
 }
 
 /// The result of everything that can fail, so that `?` works alike in a cell, a loss and a `Module`.

@@ -4,9 +4,62 @@
 
 use std::hash::Hasher;
 
-use rand::{RngCore, SeedableRng};
+use candle_core::{Device, Shape, Tensor};
+use rand::{Rng, RngCore, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+use rand_distr::StandardNormal;
 use twox_hash::XxHash64;
+
+use crate::context::device;
+use crate::{Result, ambient};
+
+/// Random numbers that are the same whenever the run is repeated or resumed.
+#[derive(Debug)]
+pub struct Random(ChaCha8Rng);
+
+impl Random {
+    pub(crate) fn keyed(seed: u64, purpose: &str, place: &[u64]) -> Self {
+        Self(stream(seed, purpose, place))
+    }
+
+    /// A whole number from 0 and below `bound`, or 0 if `bound` is.
+    pub fn below(&mut self, bound: usize) -> usize {
+        ((u128::from(self.0.next_u64()) * bound as u128) >> 64) as usize
+    }
+
+    /// From 0 and below 1.
+    pub fn uniform(&mut self) -> f32 {
+        (self.0.next_u32() >> 8) as f32 / (1 << 24) as f32
+    }
+
+    /// With a mean of 0 and a deviation of 1.
+    pub fn normal(&mut self) -> f32 {
+        self.0.sample(StandardNormal)
+    }
+}
+
+/// f32 from 0 and below 1, on this rank's device.
+///
+/// In a step it depends on the seed, step, batch, rank and order of calls. Elsewhere every rank gets the same.
+pub fn rand_uniform(shape: impl Into<Shape>) -> Result<Tensor> {
+    draw_uniform(shape.into(), &device())
+}
+
+/// Like `rand_uniform`, but with a mean of 0 and a deviation of 1.
+pub fn rand_normal(shape: impl Into<Shape>) -> Result<Tensor> {
+    let (shape, mut random) = (shape.into(), ambient::next_random());
+    Tensor::from_iter((0..shape.elem_count()).map(|_| random.normal()), &device())?.reshape(shape)
+}
+
+pub(crate) fn draw_uniform(shape: Shape, device: &Device) -> Result<Tensor> {
+    let mut random = ambient::next_random();
+    if device.is_cpu() {
+        return Tensor::from_iter((0..shape.elem_count()).map(|_| random.uniform()), device)?.reshape(shape);
+    }
+    // A GPU's generator leaves out 0 and includes 1.
+    device.set_seed(random.0.next_u64())?;
+    1.0 - Tensor::rand(0_f32, 1.0, shape, device)?
+}
 
 /// `purpose` and `place` say what the numbers are for, such as a parameter's name or an epoch.
 pub(crate) fn stream(seed: u64, purpose: &str, place: &[u64]) -> ChaCha8Rng {
@@ -20,11 +73,10 @@ pub(crate) fn stream(seed: u64, purpose: &str, place: &[u64]) -> ChaCha8Rng {
 }
 
 /// Fisher and Yates's shuffle, written out because `rand` may change its own between versions.
-pub(crate) fn permutation(length: u32, generator: &mut ChaCha8Rng) -> Vec<u32> {
+pub(crate) fn permutation(length: u32, random: &mut Random) -> Vec<u32> {
     let mut order: Vec<u32> = (0..length).collect();
     for last in (1..order.len()).rev() {
-        let chosen = (u128::from(generator.next_u64()) * (last as u128 + 1)) >> 64;
-        order.swap(last, chosen as usize);
+        order.swap(last, random.below(last + 1));
     }
     order
 }

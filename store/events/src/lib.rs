@@ -1,7 +1,7 @@
 //! What a run records: types only.
 //!
 //! Invariant: the store digests an [`Event`] and does not keep it. But it keeps [`Overflow`], [`ScaleChange`],
-//! [`Placement`], [`Resumption`], [`Phase`] and [`CollectiveOp`] by position, so those change only as
+//! [`Placement`], [`FusionPlan`], [`Resumption`], [`Phase`] and [`CollectiveOp`] by position, so those change only as
 //! `docs/run-format.md` allows.
 
 mod ranks;
@@ -58,6 +58,8 @@ pub struct RunSetup {
     pub backend: String,
     pub precision: String,
     pub scaling: Scaling,
+    /// Its step is hand-written, so that its loss need not fall, as a GAN's does not.
+    pub by_hand: bool,
     /// Further settings, as names and values for people to read.
     pub settings: Vec<(String, String)>,
 }
@@ -110,6 +112,7 @@ pub enum Event {
         step: u64,
         ranges: Vec<GradientRange>,
     },
+    Planned(FusionPlan),
     /// The numbers of this rank's rows in the data set, at a step whose loss has jumped or is not finite.
     Rows {
         step: u64,
@@ -156,6 +159,24 @@ pub enum Witnessed {
         evidence: String,
     },
     WaitOver,
+}
+
+/// The buckets in which gradients are reduced, from this step on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FusionPlan {
+    pub step: u64,
+    /// Empty unless a hand-written step reduces each optimizer's gradients by themselves.
+    pub optimizer: String,
+    /// In the order in which they start.
+    pub buckets: Vec<PlannedBucket>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PlannedBucket {
+    /// `None` for a gradient that is reduced alone.
+    pub number: Option<u32>,
+    pub bytes: u64,
+    pub tensors: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

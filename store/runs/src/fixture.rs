@@ -28,7 +28,7 @@ impl Fixture {
     pub fn healthy(ranks: u32, steps: u64) -> Self {
         let (name, backend, precision) = ("digits".to_owned(), "shm".to_owned(), "f16".to_owned());
         let settings = vec![("seed".into(), "7".into())];
-        let setup = RunSetup { name, ranks, backend, precision, scaling: Scaling::Dynamic, settings };
+        let setup = RunSetup { name, ranks, backend, precision, scaling: Scaling::Dynamic, by_hand: false, settings };
         Self { setup, steps, overflows: Vec::new(), edits: Vec::new() }
     }
 

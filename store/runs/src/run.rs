@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use rankbook_events::{CollectiveOp, Origin, Overflow, Placement, ScaleChange, series};
+use rankbook_events::{CollectiveOp, FusionPlan, Origin, Overflow, Placement, ScaleChange, series};
 use serde::{Deserialize, Serialize};
 
 use crate::findings::Sighting;
@@ -20,6 +20,8 @@ const MAX_DETAILS: usize = 20_000;
 const MAX_OVERFLOW_ITEMS: usize = 200_000;
 /// Of each kind of note, the newest are kept.
 const MAX_NOTES: usize = 1000;
+/// The newest are kept.
+const MAX_PLANS: usize = 32;
 pub(crate) const IMPORTED: &str = "import";
 
 static NOTHING: Series = Series::EMPTY;
@@ -52,6 +54,7 @@ pub(crate) struct Contents {
     pub(crate) calls: BTreeMap<CollectiveOp, CallTotals>,
     pub(crate) missing_events: u64,
     pub(crate) loss_unit: Option<f32>,
+    plans: VecDeque<FusionPlan>,
 }
 
 impl Run {
@@ -194,6 +197,12 @@ impl Run {
         changed.or_else(|| self.whole(series::LOSS_SCALE).last_in(0..=step).map(|(_, scale)| scale))
     }
 
+    /// The one in force for each optimizer.
+    pub fn plans_at(&self, step: u64) -> Vec<&FusionPlan> {
+        let made = self.contents.plans.iter().filter(|plan| plan.step <= step);
+        made.map(|plan| (&plan.optimizer, plan)).collect::<BTreeMap<_, _>>().into_values().collect()
+    }
+
     pub fn placement(&self, rank: usize) -> Option<&Placement> {
         self.contents.placements.get(&(rank as u32))
     }
@@ -241,6 +250,10 @@ impl Contents {
             Fact::Sighting(index, sighting) if index < self.sightings.len() => self.sightings[index] = sighting,
             Fact::Sighting(_, sighting) => self.sightings.push(sighting),
             Fact::LossUnit(unit) => self.loss_unit = Some(unit),
+            Fact::Planned(plan) => {
+                self.plans.push_back(plan);
+                self.plans.drain(..self.plans.len().saturating_sub(MAX_PLANS));
+            }
         }
     }
 }

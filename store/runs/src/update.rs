@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use rankbook_events::{CollectiveOp, Overflow, Placement, Resumption, ScaleChange};
+use rankbook_events::{CollectiveOp, FusionPlan, Overflow, Placement, Resumption, ScaleChange};
 use serde::{Deserialize, Serialize};
 
 use crate::Name;
@@ -34,6 +34,7 @@ pub(crate) enum Fact {
     /// A new one, or a new form of the one at this index.
     Sighting(usize, Sighting),
     LossUnit(f32),
+    Planned(FusionPlan),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

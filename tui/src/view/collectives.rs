@@ -10,7 +10,7 @@ use ratatui::style::Style;
 
 use super::paint::Paint;
 use super::table::{Column, Table};
-use super::{Scene, overview, steps_of};
+use super::{Scene, buckets, overview, steps_of};
 use crate::layout::Target;
 
 const COLUMNS: [Column<'_>; 10] = [
@@ -56,7 +56,9 @@ pub(super) fn draw(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
     let key = |it: &Totals| [it.transfer_us + it.wait_us, it.wait_us, it.bytes / it.calls][sort];
     rows.sort_by(|a, b| key(b).total_cmp(&key(a)));
 
-    let area = overview::draw_time_below(scene, area, rows.len() + run.ranks() + 4, buffer);
+    let wanted = rows.len() + run.ranks() + 4;
+    let Some(area) = buckets::draw_below(scene, area, wanted, buffer) else { return };
+    let area = overview::draw_time_below(scene, area, wanted, buffer);
     let [calls, timeline] = scene.two_panes(area, rows.len() + 2);
     if let Some(area) = calls {
         buffer.title(area, &format!("collectives, {}", SORTS[sort]), &steps_of(&scene.window()));

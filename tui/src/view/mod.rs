@@ -2,6 +2,7 @@
 //!
 //! Every screen has the header above it and the footer below, and is made of panes that each begin with a rule.
 
+mod buckets;
 mod chart;
 mod collectives;
 mod footer;

@@ -1,6 +1,6 @@
 //! Ranks, Numerics, Collectives, and what opens over them.
 
-use rankbook_events::{Event, Witnessed};
+use rankbook_events::{Event, FusionPlan, PlannedBucket, Witnessed};
 use rankbook_runs::fixture::Fixture;
 
 use crate::{Screen, eventful};
@@ -77,4 +77,17 @@ fn findings_output_and_settings_open_over_any_screen() {
     screen.press("3o").shows(" 99 │ halfway").press("i").shows("taken by cell 7").shows("trainer.run(221)?;");
     screen.press("f").matches_snapshots("findings");
     screen.press("\n").shows("at step 140").press("?").matches_snapshots("help");
+}
+
+#[test]
+fn collectives_shows_the_plan_of_buckets_at_the_cursor() {
+    let mut screen = Screen::watch(&eventful().edit(|step, rank, events| {
+        let bucket =
+            |number| PlannedBucket { number, bytes: 4096, tensors: vec!["head".to_owned(), "stem".to_owned()] };
+        let buckets = (1..=step as u32).rev().map(Some).map(bucket).collect();
+        let plan = Event::Planned(FusionPlan { step, optimizer: String::new(), buckets });
+        events.extend(([1, 7].contains(&step) && rank == 0).then_some(plan));
+    }));
+    screen.press("4").shows("since step 7").shows("7       4.0 KiB        2  head         stem");
+    screen.press(":6\n").shows("since step 1").press("eee").shows("▸ 1       4.0 KiB");
 }

@@ -1,7 +1,7 @@
 //! The folder in which the runtime and the cells are built.
 //!
 //! The cache holds a pool of them for each toolchain and target, and a kernel locks one for its life. A folder is a cargo
-//! workspace of the embedded runtime and of `cell`, which is evcxr's.
+//! workspace of the embedded runtime and of `cell`, which is evcxr's, with a mended candle.
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -86,6 +86,7 @@ impl BuildFolder {
         let folder = Self { path, toolchain, target, _lock: lock };
         folder.copy_a_warm_one(&pool, report);
         folder.write_sources().with_context(unusable)?;
+        folder.mend_candle(report).context("cannot prepare candle for the rank runtime")?;
         folder.build_runtime(report)?;
         fs::write(folder.path.join(WARM_MARK), "").with_context(unusable)?;
         Ok(folder)
@@ -157,10 +158,20 @@ impl BuildFolder {
                 fs::write(&path, contents)?;
             }
         }
+        ["kernel", "store"].into_iter().try_for_each(|folder| self.remove_older_sources(&self.path.join(folder)))?;
         let outputs = fs::read_dir(self.output_dir()).into_iter().flatten().flatten();
         outputs
             .filter(|file| file.file_name().as_encoded_bytes().starts_with(b"libcode_"))
             .try_for_each(|old_cell| fs::remove_file(old_cell.path()))
+    }
+
+    /// Another release's `group.rs` would clash with this one's `group/mod.rs`.
+    fn remove_older_sources(&self, folder: &Path) -> std::io::Result<()> {
+        fs::read_dir(folder)?.try_for_each(|entry| match entry?.path() {
+            path if path.is_dir() => self.remove_older_sources(&path),
+            path if RUNTIME_FILES.iter().any(|(name, _)| self.path.join(name) == path) => Ok(()),
+            path => fs::remove_file(path),
+        })
     }
 }
 

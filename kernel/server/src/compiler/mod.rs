@@ -4,10 +4,12 @@
 //! would abort that rank.
 
 mod analysis;
+mod candle;
 mod cargo;
 mod dependencies;
 mod folder;
 mod interrupt;
+mod mends;
 mod relay;
 mod target;
 mod toolchain;

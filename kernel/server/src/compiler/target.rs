@@ -35,7 +35,7 @@ impl Target {
 
     /// For the runtime's line in a manifest.
     pub(super) fn features(&self) -> &'static str {
-        if *self == Self::Cpu { "[]" } else { r#"["cuda"]"# }
+        if *self == Self::Cpu { r#"["mended-candle"]"# } else { r#"["mended-candle", "cuda"]"# }
     }
 
     /// Gives the linker a folder of links under `folder`, and returns the table of cargo's configuration that names it.

@@ -52,7 +52,7 @@ pub(super) fn write_descriptions(folder: &Path, snapshot: &Snapshot) -> Result<S
     let layouts = snapshot.masters.iter().map(|(name, master)| {
         let split = vec![Value::Null; master.rank()];
         let layout =
-            json!({ "shape": master.dims(), "device_matrix": [ranks], "split": split, "fields": null, "owner": null });
+            json!({ "shape": master.dims(), "device_matrix": [ranks], "split": split, "fields": null, "owner": snapshot.owners.get(name) });
         (name, layout)
     });
     write_json(&folder.join(STATE), &snapshot.facts)?;
@@ -110,7 +110,7 @@ pub(super) fn read(folder: &Path) -> Result<Snapshot, Unreadable> {
 
 fn read_listed(folder: &Path) -> Result<Snapshot> {
     let Manifest { integrated, files, .. } = read_json(folder, MANIFEST)?;
-    // Every rank holds every parameter whole, so the first rank's files have it all.
+    // Every rank holds every parameter whole, so the first rank's file has them all.
     let [masters, moments] = TENSOR_FILES.map(|stem| tensor_file(stem, (!integrated).then_some(0)));
     if let Some(name) = [STATE, STRATEGY, &masters, &moments].into_iter().find(|name| !files.contains_key(*name)) {
         refuse!("its {MANIFEST} does not list {name}");
@@ -126,7 +126,16 @@ fn read_listed(folder: &Path) -> Result<Snapshot> {
         }
     }
     let facts: Facts = read_json(folder, STATE)?;
-    Ok(Snapshot { facts, masters: read_tensors(folder, &masters)?, moments: read_tensors(folder, &moments)? })
+    let mut moments = read_tensors(folder, &moments)?;
+    for name in
+        (1..facts.ranks).filter(|_| facts.is_spread && !integrated).map(|rank| tensor_file(TENSOR_FILES[1], Some(rank)))
+    {
+        if !files.contains_key(&name) {
+            refuse!("its {MANIFEST} does not list {name}");
+        }
+        moments.extend(read_tensors(folder, &name)?);
+    }
+    Ok(Snapshot { facts, masters: read_tensors(folder, &masters)?, moments, owners: BTreeMap::new() })
 }
 
 fn read_tensors(folder: &Path, name: &str) -> Result<Tensors> {

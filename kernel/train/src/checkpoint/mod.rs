@@ -55,6 +55,8 @@ pub(crate) struct Snapshot {
     pub(crate) facts: Facts,
     pub(crate) masters: Tensors,
     pub(crate) moments: Tensors,
+    /// Only for people and other programs: a resume chooses owners afresh.
+    pub(crate) owners: BTreeMap<String, usize>,
 }
 
 /// A snapshot without its tensors. It is a checkpoint's `state.json`, so no field may change within a version.
@@ -65,13 +67,31 @@ pub(crate) struct Facts {
     pub(crate) ranks: usize,
     pub(crate) steps: u64,
     pub(crate) updates: u64,
-    #[serde(with = "as_text")]
-    pub(crate) lr: f64,
+    pub(crate) batches: u64,
     /// Only a dynamic scale is state.
     pub(crate) loss_scale: Option<ScaleState>,
-    pub(crate) optimizer: String,
-    /// Among them are the seeds and the batch size, which with `steps` give the place in the data.
+    pub(crate) optimizers: Vec<OptimizerState>,
+    /// No rank has all of the optimizers' tensors.
+    pub(crate) is_spread: bool,
+    pub(crate) frozen: Vec<String>,
+    /// Among them are the seeds and the batch size, which with `batches` give the place in the data.
     pub(crate) settings: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct OptimizerState {
+    pub(crate) name: String,
+    pub(crate) kind: String,
+    /// Before the schedule.
+    #[serde(with = "as_text")]
+    pub(crate) lr: f64,
+    pub(crate) updates: u64,
+}
+
+impl std::fmt::Display for OptimizerState {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if self.name == "default" { f.write_str(&self.kind) } else { write!(f, "{} for {}", self.kind, self.name) }
+    }
 }
 
 /// serde_json may read a number back with another last bit.

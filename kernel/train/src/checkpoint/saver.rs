@@ -25,19 +25,26 @@ pub(crate) struct Saver {
 }
 
 impl Checkpoints {
-    pub(crate) fn saver(self, steps_per_epoch: u64) -> Result<Saver> {
+    pub(crate) fn saver(self, steps_per_epoch: Option<u64>) -> Result<Saver> {
         let Self { dir, every, keep, integrated } = self;
         if every == Some(0) || keep == 0 {
             refuse!("Checkpoints: {} is 0, but it must be at least 1", if keep == 0 { "keep" } else { "every" });
         }
         let dir = std::path::absolute(&dir).or_else(|error| refuse!("Checkpoints: {dir:?} is no folder: {error}"))?;
-        Ok(Saver { dir, every: every.unwrap_or(steps_per_epoch), keep, integrated, is_failing: Cell::new(false) })
+        let Some(every) = every.or(steps_per_epoch) else {
+            refuse!("Checkpoints: this trainer's epoch has no known length, so it needs .every(steps)");
+        };
+        Ok(Saver { dir, every, keep, integrated, is_failing: Cell::new(false) })
     }
 }
 
 impl Saver {
     pub(crate) fn dir(&self) -> &Path {
         &self.dir
+    }
+
+    pub(crate) fn is_integrated(&self) -> bool {
+        self.integrated
     }
 
     pub(crate) fn is_due(&self, step: u64) -> bool {

@@ -1,5 +1,6 @@
 use std::cell::RefCell;
 use std::ops::Index;
+use std::rc::Rc;
 
 use candle_core::{DType, Device, Tensor};
 use rankbook_events::series;
@@ -13,12 +14,23 @@ pub struct Batch {
     rows: Dataset,
     step: u64,
     training: bool,
-    logged: RefCell<Vec<(String, Tensor)>>,
+    log: Log,
 }
 
+/// Clones share it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Log(Rc<RefCell<Vec<(String, Tensor)>>>);
+
 impl Batch {
-    pub(crate) fn new(rows: &Dataset, dtype: DType, device: &Device, step: u64, training: bool) -> Result<Self> {
-        Ok(Self { rows: rows.for_model(dtype, device)?, step, training, logged: RefCell::default() })
+    pub(crate) fn new(
+        rows: &Dataset,
+        dtype: DType,
+        device: &Device,
+        step: u64,
+        training: bool,
+        log: &Log,
+    ) -> Result<Self> {
+        Ok(Self { rows: rows.for_model(dtype, device)?, step, training, log: log.clone() })
     }
 
     /// The step that is being taken, from 1. In `evaluate`, the number of steps so far.
@@ -33,21 +45,25 @@ impl Batch {
 
     /// Records a tensor of one element in the series `name`. `evaluate` takes it to be a mean over the batch's rows.
     pub fn log(&self, name: &str, value: &Tensor) {
-        self.logged.borrow_mut().push((name.to_owned(), value.detach()));
+        self.log.add(name, value);
+    }
+}
+
+impl Log {
+    pub(crate) fn add(&self, name: &str, value: &Tensor) {
+        self.0.borrow_mut().push((name.to_owned(), value.detach()));
     }
 
     /// The logged values, each as f64 of shape `[1]`. Of two with one name, the later stands.
-    pub(crate) fn into_logged(self) -> Result<Vec<(String, Tensor)>> {
+    pub(crate) fn take(&self) -> Result<Vec<(String, Tensor)>> {
         let mut values: Vec<(String, Tensor)> = Vec::new();
-        for (name, value) in self.logged.into_inner() {
+        for (name, value) in self.0.take() {
             if name.is_empty() || series::BUILT_IN.contains(&name.as_str()) {
                 refuse!("batch.log: the name is {name:?}, but it must not be empty or one of {:?}", series::BUILT_IN);
             }
-            if name.starts_with(series::GAUGES) {
-                refuse!(
-                    "batch.log: the name is {name:?}, but names that start with {:?} are rankbook's",
-                    series::GAUGES
-                );
+            if let Some(start) = [series::GAUGES, series::EVALUATIONS].into_iter().find(|start| name.starts_with(start))
+            {
+                refuse!("batch.log: the name is {name:?}, but names that start with {start:?} are rankbook's");
             }
             if value.elem_count() != 1 {
                 refuse!(

@@ -58,6 +58,15 @@ impl Dataset {
         (self.slice(0, rows), self.slice(rows, self.rows - rows))
     }
 
+    pub(super) fn names(&self) -> Vec<String> {
+        self.columns.iter().map(|(name, _)| name.clone()).collect()
+    }
+
+    pub(super) fn with(&self, name: &str, column: Tensor) -> Self {
+        let kept = |(known, old): &(String, Tensor)| (known.clone(), if known == name { &column } else { old }.clone());
+        Self { columns: self.columns.iter().map(kept).collect(), rows: self.rows }
+    }
+
     pub(crate) fn slice(&self, start: usize, rows: usize) -> Self {
         self.map(rows, |column| column.narrow(0, start, rows)).expect("the rows lie in every column")
     }
@@ -66,10 +75,11 @@ impl Dataset {
         self.map(rows.len(), |column| column.index_select(&Tensor::new(rows, column.device())?, 0))
     }
 
-    /// Floats are converted to `dtype`, and integers are kept.
+    /// Floats are converted to `dtype`. i16 and i32 are widened first, since candle has no GPU kernels for them.
     pub(super) fn for_model(&self, dtype: DType, device: &Device) -> Result<Self> {
-        self.map(self.rows, |column| {
-            column.to_device(device)?.to_dtype(if column.dtype().is_float() { dtype } else { column.dtype() })
+        self.map(self.rows, |column| match column.dtype() {
+            DType::I16 | DType::I32 => column.to_dtype(DType::I64)?.to_device(device),
+            own => column.to_device(device)?.to_dtype(if own.is_float() { dtype } else { own }),
         })
     }
 
@@ -86,10 +96,7 @@ impl Index<&str> for Dataset {
     fn index(&self, name: &str) -> &Tensor {
         match self.columns.iter().find(|(known, _)| known == name) {
             Some((_, column)) => column,
-            None => {
-                let names: Vec<_> = self.columns.iter().map(|(name, _)| name).collect();
-                panic!("no column is named {name:?}; the columns are {names:?}")
-            }
+            None => panic!("no column is named {name:?}; the columns are {:?}", self.names()),
         }
     }
 }

@@ -1,11 +1,22 @@
-//! Data sets that come with rankbook.
+//! The data set that comes with rankbook, and where others are kept.
 
 use std::io::Read;
+use std::path::PathBuf;
 
 use candle_core::{Device, Error, Tensor};
 
 use super::Dataset;
-use crate::Result;
+use crate::{Result, refuse};
+
+/// A file or folder in `RANKBOOK_DATA`, or else in the working folder. If it is absent, the error gives `how_to_get`.
+pub fn path(name: &str, how_to_get: &str) -> Result<PathBuf> {
+    let path = PathBuf::from(std::env::var_os("RANKBOOK_DATA").unwrap_or_default()).join(name);
+    if !path.exists() {
+        let place = std::path::absolute(&path)?;
+        refuse!("there is no {}\nhelp: {how_to_get}\nhelp: RANKBOOK_DATA names the folder of data", place.display());
+    }
+    Ok(path)
+}
 
 /// 1,797 handwritten digits of 8 × 8 pixels: `x` is 64 f32 values from 0 to 1, and `y` is the digit as u32.
 ///

@@ -1,28 +1,69 @@
-//! Deals a data set to the ranks.
+//! The settings by which data is dealt to the ranks.
 //!
 //! Invariant: a global batch is a function of its number, so it does not depend on the number of ranks, and the
-//! place in the data is only a count of steps.
+//! place in the data is only a count of batches.
 
-use super::Dataset;
-use crate::{Result, random, refuse};
+use std::fmt;
+use std::sync::Arc;
 
-/// How a data set is cut into batches. Epochs repeat, and rows that do not fill an epoch's last batch are left out.
-#[derive(Clone, Debug)]
+use candle_core::Tensor;
+
+use super::dealer::Share;
+use super::{Dataset, Feed, Records};
+use crate::random::Random;
+use crate::{Result, refuse};
+
+const DEFAULT_BUFFER: usize = 10_000;
+
+pub(super) type Transform = Arc<dyn Fn(&Tensor, Option<&mut Random>) -> Result<Tensor> + Send + Sync>;
+
+/// How data is cut into batches. Epochs repeat, and rows that do not fill an epoch's last batch are left out.
+#[derive(Clone)]
+#[must_use]
 pub struct Loader {
-    dataset: Dataset,
-    global_batch: Option<usize>,
-    shuffle: Option<u64>,
+    pub(super) source: Source,
+    batch: Option<BatchSize>,
+    pub(super) shuffle: Option<u64>,
+    pub(super) buffer: usize,
+    pub(super) transforms: Vec<(String, Transform)>,
+    pub(super) prefetch: usize,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Source {
+    InMemory(Dataset),
+    Stream(Records),
+}
+
+#[derive(Clone, Copy)]
+enum BatchSize {
+    Global(usize),
+    PerRank(usize),
 }
 
 impl Loader {
-    /// Takes the rows in order.
+    /// Takes the rows in order. Rank r gets the r-th of each batch's equal, contiguous slices.
     pub fn new(dataset: Dataset) -> Self {
-        Self { dataset, global_batch: None, shuffle: None }
+        Self::of(Source::InMemory(dataset))
     }
 
-    /// The rows in one batch of all ranks together. Rank r gets the r-th of its equal, contiguous slices.
+    /// Reads the records as they are needed. Of N ranks, rank r gets the records r, r + N, r + 2N and so on.
+    pub fn stream(records: Records) -> Self {
+        Self::of(Source::Stream(records))
+    }
+
+    fn of(source: Source) -> Self {
+        Self { source, batch: None, shuffle: None, buffer: DEFAULT_BUFFER, transforms: Vec::new(), prefetch: 0 }
+    }
+
+    /// The rows in one batch of all ranks together.
     pub fn global_batch(self, rows: usize) -> Self {
-        Self { global_batch: Some(rows), ..self }
+        Self { batch: Some(BatchSize::Global(rows)), ..self }
+    }
+
+    /// The rows of each rank, so that the global batch grows with their number.
+    pub fn batch_per_rank(self, rows: usize) -> Self {
+        Self { batch: Some(BatchSize::PerRank(rows)), ..self }
     }
 
     /// Gives each epoch an order that depends on `seed` and the epoch alone.
@@ -30,13 +71,44 @@ impl Loader {
         Self { shuffle: Some(seed), ..self }
     }
 
-    pub(crate) fn feed(self, rank: usize, ranks: usize) -> Result<Feed> {
-        let rows = self.dataset.len();
-        let Some(global) = self.global_batch else {
-            refuse!("Loader: there is no batch size; give one, as in Loader::new(data).global_batch(64)");
+    /// A shuffled stream holds this many records, and gives a random one of them. The default is 10,000.
+    pub fn shuffle_buffer(self, records: usize) -> Self {
+        Self { buffer: records, ..self }
+    }
+
+    /// Changes each row of a column. In training it is given random numbers that depend on the parameters' seed, the
+    /// epoch and the row alone. In `evaluate` it is given none.
+    pub fn transform(
+        mut self,
+        column: &str,
+        change: impl Fn(&Tensor, Option<&mut Random>) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        self.transforms.push((column.to_owned(), Arc::new(change)));
+        self
+    }
+
+    /// Prepares up to this many batches ahead, on another thread.
+    pub fn prefetch(self, batches: usize) -> Self {
+        Self { prefetch: batches, ..self }
+    }
+
+    pub(crate) fn feed(self, rank: usize, ranks: usize, seed: u64) -> Result<Feed> {
+        let global = match self.batch {
+            Some(BatchSize::Global(rows)) => rows,
+            Some(BatchSize::PerRank(rows)) => rows.saturating_mul(ranks),
+            None => refuse!("Loader: there is no batch size; give one, as in Loader::new(data).global_batch(64)"),
+        };
+        let (rows, columns) = match &self.source {
+            Source::InMemory(dataset) => (dataset.len(), dataset.names()),
+            Source::Stream(_) if global == 0 => refuse!("Loader: global_batch is 0, but it must be at least 1"),
+            Source::Stream(records) => (u32::MAX as usize, records.names()),
         };
         if global == 0 || global > rows {
             refuse!("Loader: global_batch is {global}, but it must be from 1 to the number of rows, {rows}");
+        } else if self.buffer == 0 {
+            refuse!("Loader: shuffle_buffer is 0, but it must be at least 1");
+        } else if let Some((column, _)) = self.transforms.iter().find(|(column, _)| !columns.contains(column)) {
+            refuse!("Loader: a transform is for the column {column:?}, but the columns are {columns:?}");
         }
         if global % ranks != 0 {
             let nearest = [global / ranks * ranks, global.next_multiple_of(ranks)]
@@ -54,50 +126,12 @@ impl Loader {
         if u32::try_from(rows).is_err() {
             refuse!("Loader: the data set has {rows} rows, but it may have at most {}", u32::MAX);
         }
-        Ok(Feed { dataset: self.dataset, global, local: global / ranks, rank, shuffle: self.shuffle, order: None })
+        Ok(Feed::new(self, Share { rank, ranks, local: global / ranks, seed }))
     }
 }
 
-/// One rank's share of a loader.
-pub(crate) struct Feed {
-    dataset: Dataset,
-    global: usize,
-    pub(crate) local: usize,
-    rank: usize,
-    shuffle: Option<u64>,
-    /// An epoch, and its order of rows.
-    order: Option<(u64, Vec<u32>)>,
-}
-
-impl Feed {
-    /// This rank's rows of a global batch. `batch` counts from 0 across epochs.
-    pub(crate) fn rows(&mut self, batch: u64) -> Result<Dataset> {
-        let numbers = self.row_numbers(batch);
-        if self.shuffle.is_some() {
-            self.dataset.select(&numbers)
-        } else {
-            Ok(self.dataset.slice(numbers[0] as usize, self.local))
-        }
-    }
-
-    pub(crate) fn row_numbers(&mut self, batch: u64) -> Vec<u32> {
-        let per_epoch = self.batches_per_epoch();
-        let epoch = batch / per_epoch;
-        let start = (batch % per_epoch) as usize * self.global + self.rank * self.local;
-        let Some(seed) = self.shuffle else { return (start as u32..).take(self.local).collect() };
-        self.order.take_if(|(known, _)| *known != epoch);
-        let (_, order) = self.order.get_or_insert_with(|| {
-            (epoch, random::permutation(self.dataset.len() as u32, &mut random::stream(seed, "shuffle", &[epoch])))
-        });
-        order[start..][..self.local].to_vec()
-    }
-
-    pub(crate) fn batches_per_epoch(&self) -> u64 {
-        (self.dataset.len() / self.global) as u64
-    }
-
-    pub(crate) fn settings(&self) -> [(&'static str, String); 3] {
-        let shuffle = self.shuffle.map_or("no".to_owned(), |seed| format!("seed {seed}"));
-        [("rows", self.dataset.len().to_string()), ("global_batch", self.global.to_string()), ("shuffle", shuffle)]
+impl fmt::Debug for Loader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Loader").field(&self.source).finish()
     }
 }

@@ -5,7 +5,6 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Tensor, TensorId};
 
-use super::plan::cut_by_size;
 use crate::params::Parameter;
 use crate::{Result, kernels};
 
@@ -13,7 +12,7 @@ pub(crate) struct Buckets {
     /// In backward order.
     pub(crate) slots: Vec<Slot>,
     /// In the order in which they are reduced.
-    pub(super) buckets: Vec<Bucket>,
+    pub(crate) buckets: Vec<Bucket>,
     pub(super) slot_of_node: HashMap<TensorId, usize>,
     /// f64 for each slot: 1 if this rank's own gradient was not finite.
     pub(crate) faults: Tensor,
@@ -32,19 +31,23 @@ pub(crate) struct Slot {
     range: Tensor,
 }
 
-pub(super) struct Bucket {
-    pub(super) slots: Range<usize>,
+pub(crate) struct Bucket {
+    /// `None` for a parameter that is not in the plan.
+    pub(crate) number: Option<usize>,
+    pub(crate) slots: Range<usize>,
     pub(super) flat: Tensor,
 }
 
 impl Buckets {
-    pub(crate) fn new(order: Vec<Parameter>, bucket_bytes: usize, device: &Device) -> Result<Self> {
+    /// Neighbours with the same one of `numbers` share a bucket.
+    pub(crate) fn new(order: Vec<Parameter>, numbers: &[Option<usize>], device: &Device) -> Result<Self> {
         let lengths: Vec<_> = order.iter().map(|parameter| parameter.master.elem_count()).collect();
         let (faults, squares) =
             (Tensor::zeros(order.len(), DType::F64, device)?, Tensor::zeros(order.len(), DType::F64, device)?);
         let ranges = Tensor::zeros(3 * order.len(), DType::F64, device)?;
         let (mut slots, mut buckets) = (Vec::new(), Vec::new());
-        for range in cut_by_size(&lengths, bucket_bytes) {
+        for same in numbers.chunk_by(|a, b| a.is_some() && a == b) {
+            let range = slots.len()..slots.len() + same.len();
             let flat = Tensor::zeros(lengths[range.clone()].iter().sum::<usize>(), DType::F32, device)?;
             let mut offset = 0;
             for index in range.clone() {
@@ -57,10 +60,18 @@ impl Buckets {
                 });
                 offset += lengths[index];
             }
-            buckets.push(Bucket { slots: range, flat });
+            buckets.push(Bucket { number: same[0], slots: range, flat });
         }
         let slot_of_node = order.iter().map(|parameter| parameter.node.id()).zip(0..).collect();
         Ok(Self { slots, buckets, slot_of_node, faults, squares, ranges })
+    }
+
+    pub(crate) fn slot_of(&self, node: TensorId) -> Option<&Slot> {
+        Some(&self.slots[*self.slot_of_node.get(&node)?])
+    }
+
+    pub(crate) fn gradients_of(&self, bucket: &Bucket) -> Vec<&Tensor> {
+        self.slots[bucket.slots.clone()].iter().map(|slot| &slot.gradient).collect()
     }
 
     /// Divides the summed gradients, and fills `squares`.

@@ -1,9 +1,34 @@
-//! Carries gradients from the backward pass into flat f32 buckets, and sums those over the ranks.
+//! Carries gradients from the backward pass into flat f32 buckets, and combines those over the ranks.
 
+mod adasum;
+mod auto;
 mod buckets;
+mod fusion;
+mod order;
 mod pass;
-mod plan;
 
-pub(crate) use buckets::{Buckets, Slot};
-pub(crate) use pass::{backward, on_gradient};
-pub(crate) use plan::{DEFAULT_BUCKET_BYTES, backward_order};
+pub(crate) use adasum::adasum;
+pub(crate) use auto::Tuner;
+pub(crate) use buckets::{Bucket, Buckets, Slot};
+pub use fusion::{CostModel, Fusion};
+pub(crate) use fusion::{DEFAULT_BUCKET_BYTES, Gradient};
+pub(crate) use order::backward_order;
+pub(crate) use pass::{PassKind, backward, on_gradient};
+
+/// How the ranks' gradients become one update.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reducer {
+    Mean,
+    Sum,
+    /// Gradients that are orthogonal add, and those that are parallel average.
+    AdaSumGrad,
+    /// Each rank runs its own optimizer, and the changes to the weights are combined in that way.
+    AdaSumDelta,
+}
+
+impl Reducer {
+    pub(crate) fn is_adasum(self) -> bool {
+        matches!(self, Self::AdaSumGrad | Self::AdaSumDelta)
+    }
+}

@@ -7,6 +7,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use candle_core::{Tensor, TensorId};
 use rankbook_collective::{Call, Op, Pending, Reduce};
@@ -24,27 +25,34 @@ thread_local! {
     static UNDER_WAY: RefCell<Option<Pass>> = const { RefCell::new(None) };
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct PassKind {
+    /// It overwrites the buckets, where a later one adds to them.
+    pub(crate) is_first: bool,
+    /// It leaves the sum over the ranks in them.
+    pub(crate) reduces: bool,
+    /// The number of passes so far, if the gradients are to be surveyed.
+    pub(crate) surveyed: Option<u64>,
+    pub(crate) is_timed: bool,
+}
+
 struct Pass {
     context: Arc<Context>,
     buckets: Rc<Buckets>,
-    first: bool,
-    last: bool,
-    /// The number of passes, if the gradients are to be surveyed.
-    surveyed: Option<u64>,
-    arrived: Vec<bool>,
+    kind: PassKind,
+    began: Instant,
+    /// By slot: the seconds until its gradient came, which are 0 unless the pass is timed.
+    arrived: Vec<Option<f64>>,
     started: Vec<Pending<InPlace>>,
 }
 
-/// Adds the gradients of `loss` to the buckets, which the `first` pass of a step overwrites. After the `last` pass
-/// they hold the sum over the ranks.
+/// Adds the gradients of `loss` to the buckets, and gives the seconds until each came.
 pub(crate) fn backward(
     context: &Arc<Context>,
     buckets: &Rc<Buckets>,
     loss: &Tensor,
-    first: bool,
-    last: bool,
-    surveyed: Option<u64>,
-) -> Result<()> {
+    kind: PassKind,
+) -> Result<Vec<f64>> {
     struct Uninstall;
     impl Drop for Uninstall {
         fn drop(&mut self) {
@@ -52,19 +60,11 @@ pub(crate) fn backward(
         }
     }
 
-    let arrived = vec![false; buckets.slots.len()];
-    UNDER_WAY.set(Some(Pass {
-        context: context.clone(),
-        buckets: buckets.clone(),
-        first,
-        last,
-        surveyed,
-        arrived,
-        started: Vec::new(),
-    }));
+    let (context, buckets, arrived) = (context.clone(), buckets.clone(), vec![None; buckets.slots.len()]);
+    UNDER_WAY.set(Some(Pass { context, buckets, kind, began: Instant::now(), arrived, started: Vec::new() }));
     let _even_on_panic = Uninstall;
     loss.backward()?;
-    UNDER_WAY.take().map_or(Ok(()), Pass::finish)
+    UNDER_WAY.take().map_or(Ok(Vec::new()), Pass::finish)
 }
 
 /// The hook. It does nothing outside a step, or for a parameter that the step does not train.
@@ -80,16 +80,19 @@ pub(crate) fn on_gradient(node: TensorId, gradient: &Tensor) -> Result<()> {
 impl Pass {
     fn store(&mut self, index: usize, gradient: &Tensor) -> Result<()> {
         let slot = &self.buckets.slots[index];
-        self.arrived[index] = true;
-        kernels::accumulate(gradient, &slot.gradient, self.first, &slot.fault)?;
-        self.surveyed.filter(|_| self.last).map_or(Ok(()), |passes| slot.survey(1.0 / passes as f32))
+        kernels::accumulate(gradient, &slot.gradient, self.kind.is_first, &slot.fault)?;
+        if self.kind.is_timed {
+            self.context.device.synchronize()?;
+        }
+        self.arrived[index] = Some(if self.kind.is_timed { self.began.elapsed().as_secs_f64() } else { 0.0 });
+        self.kind.surveyed.map_or(Ok(()), |passes| slot.survey(1.0 / passes as f32))
     }
 
     fn start_full_buckets(&mut self) -> Result<()> {
         // The tail has nothing left to overlap with, so `finish` reduces it with no change of thread.
-        while self.last && self.started.len() + 1 < self.buckets.buckets.len() {
+        while self.kind.reduces && self.started.len() + 1 < self.buckets.buckets.len() {
             let bucket = &self.buckets.buckets[self.started.len()];
-            if self.arrived[bucket.slots.clone()].contains(&false) {
+            if self.arrived[bucket.slots.clone()].contains(&None) {
                 break;
             }
             let communicator = &self.context.communicator;
@@ -104,16 +107,16 @@ impl Pass {
         Ok(())
     }
 
-    fn finish(mut self) -> Result<()> {
+    fn finish(mut self) -> Result<Vec<f64>> {
         for index in 0..self.arrived.len() {
-            if !self.arrived[index] {
+            if self.arrived[index].is_none() {
                 self.store(index, &self.buckets.slots[index].gradient.zeros_like()?)?;
             }
         }
-        if !self.last {
-            return Ok(());
+        if self.kind.reduces {
+            while_blocked(|| self.reduce_the_rest())?;
         }
-        while_blocked(|| self.reduce_the_rest())
+        Ok(self.arrived.into_iter().flatten().collect())
     }
 
     fn reduce_the_rest(&mut self) -> Result<()> {

@@ -2,10 +2,16 @@
 
 use candle_core::{D, DType, Tensor};
 
+use super::wide;
 use crate::{Result, refuse};
 
-/// The mean cross-entropy, as an f32 scalar. `labels` are integers, shaped like `logits` without its last dimension.
+/// The mean cross-entropy, as an f32 scalar. `labels` are integers, shaped like `logits` without its last dimension,
+/// or each class's share, shaped like `logits`.
 pub fn cross_entropy(logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
+    if labels.dtype().is_float() && labels.dims() == logits.dims() && logits.rank() > 0 {
+        let logs = candle_nn::ops::log_softmax(&wide(logits)?, D::Minus1)?;
+        return (logs * wide(labels)?)?.sum(D::Minus1)?.mean_all()?.neg();
+    }
     let (logits, labels) = as_rows("cross_entropy", logits, labels)?;
     candle_nn::loss::cross_entropy(&logits, &labels)
 }

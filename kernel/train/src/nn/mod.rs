@@ -1,7 +1,43 @@
 //! Layers and losses that train correctly in half precision.
+//!
+//! Invariant: every sum, in the forward and the backward pass, is taken in f32, and no layer turns a NaN into a number.
 
+mod activation;
+mod attention;
+mod batch_norm;
 mod classify;
+mod convolution;
+mod embedding;
+mod linear;
 mod mlp;
+mod norm;
+mod pooling;
+mod window;
 
+use candle_core::{DType, Tensor};
+use candle_nn::Init;
+
+#[cfg(feature = "mended-candle")]
+pub(crate) use activation::drop_out;
+pub use activation::{dropout, relu, softmax};
+pub use attention::{attention, causal_mask};
+pub use batch_norm::BatchNorm;
 pub use classify::{accuracy, cross_entropy};
+pub use convolution::Conv2d;
+pub use embedding::Embedding;
+pub use linear::Linear;
 pub use mlp::Mlp;
+pub use norm::{LayerNorm, RmsNorm};
+pub use pooling::{avg_pool2d, max_pool2d};
+
+use crate::Result;
+
+fn wide(tensor: &Tensor) -> Result<Tensor> {
+    tensor.to_dtype(DType::F32)
+}
+
+/// As in PyTorch.
+fn uniform_for(inputs: usize) -> Init {
+    let bound = 1.0 / (inputs as f64).sqrt();
+    Init::Uniform { lo: -bound, up: bound }
+}

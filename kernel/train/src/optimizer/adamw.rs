@@ -1,6 +1,6 @@
 use candle_core::Tensor;
 
-use super::{Optimizer, check_not_negative};
+use super::{Rule, check_not_negative};
 use crate::kernels::{self, AdamStep, Weights};
 use crate::{Result, refuse};
 
@@ -35,9 +35,9 @@ impl AdamW {
     }
 }
 
-impl Optimizer for AdamW {
-    fn kind(&self) -> &'static str {
-        "AdamW"
+impl Rule for AdamW {
+    fn kind(&self) -> String {
+        "AdamW".to_owned()
     }
 
     fn check(&self) -> Result<()> {

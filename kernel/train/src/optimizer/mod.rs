@@ -1,20 +1,24 @@
 //! Update rules. An optimizer is only settings: its state is kept by the trainer, with the rest of a run's.
 
 mod adamw;
+mod own;
+mod schedule;
 mod sgd;
 
 use candle_core::Tensor;
 
 pub use adamw::AdamW;
+pub use own::Optimizer;
+pub use schedule::Schedule;
 pub use sgd::Sgd;
 
 use crate::kernels::Weights;
 use crate::{Result, refuse};
 
 /// Cells cannot name this trait, so it is free to change.
-pub trait Optimizer: std::fmt::Debug + 'static {
+pub trait Rule: std::fmt::Debug + 'static {
     /// Optimizers of one kind can take over each other's state. It is written into checkpoints.
-    fn kind(&self) -> &'static str;
+    fn kind(&self) -> String;
 
     fn check(&self) -> Result<()>;
 
@@ -25,6 +29,11 @@ pub trait Optimizer: std::fmt::Debug + 'static {
 
     /// Changes the master and the working copy. `update` counts from 1.
     fn apply(&self, weights: &Weights<'_>, moments: &[Tensor], lr: f64, update: u64) -> Result<()>;
+
+    /// Whether `apply` runs a user's code, which may fail half-way.
+    fn can_fail(&self) -> bool {
+        false
+    }
 }
 
 fn check_not_negative(optimizer: &str, settings: &[(&str, f64)]) -> Result<()> {

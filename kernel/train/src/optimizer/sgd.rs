@@ -1,6 +1,6 @@
 use candle_core::Tensor;
 
-use super::{Optimizer, check_not_negative};
+use super::{Rule, check_not_negative};
 use crate::Result;
 use crate::kernels::{self, SgdStep, Weights};
 
@@ -29,9 +29,9 @@ impl Sgd {
     }
 }
 
-impl Optimizer for Sgd {
-    fn kind(&self) -> &'static str {
-        if self.moments() == 0 { "Sgd" } else { "Sgd with momentum" }
+impl Rule for Sgd {
+    fn kind(&self) -> String {
+        if self.moments() == 0 { "Sgd" } else { "Sgd with momentum" }.to_owned()
     }
 
     fn check(&self) -> Result<()> {

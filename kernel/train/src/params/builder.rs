@@ -7,6 +7,9 @@ use candle_nn::var_builder::SimpleBackend;
 use super::{Kind, Parameter, Params, init};
 use crate::{Result, lock, refuse};
 
+/// PyTorch's names for the statistics of a batch norm.
+const BUFFERS: [&str; 2] = ["running_mean", "running_var"];
+
 pub(super) struct Source(pub(super) Params);
 
 impl SimpleBackend for Source {
@@ -28,20 +31,33 @@ impl SimpleBackend for Source {
         if !dtype.is_float() {
             refuse!("the parameter {name} is asked for as {}, but parameters are floats", dtype.as_str());
         }
-        let master = Tensor::new(init::values(shared.seed, name, &shape, hint), &shared.device)?;
+        let stored = shared.pretrained.as_ref().map(|weights| weights.take(name, shape.dims())).transpose()?.flatten();
+        let master =
+            stored.map_or_else(|| Tensor::new(init::values(shared.seed, name, &shape, hint), &Device::Cpu), Ok)?;
+        let master = master.to_device(&shared.device)?;
+        let is_buffer = BUFFERS.iter().any(|buffer| name.rsplit('.').next() == Some(buffer));
         let parameter = Parameter::new(name, shape, master, dtype)?;
         let node = parameter.node.clone();
-        table.by_name.insert(name.to_owned(), (parameter, Kind::Trained));
+        table.by_name.insert(name.to_owned(), (parameter, if is_buffer { Kind::Buffer } else { Kind::Trained }));
         table.revision += 1;
         Ok(node)
     }
 
-    fn get_unchecked(&self, name: &str, dtype: DType, _device: &Device) -> Result<Tensor> {
-        node_as(&self.0.find(name)?, dtype)
+    fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
+        match self.stored_shape(name) {
+            Some(shape) => self.get(shape.into(), name, candle_nn::init::ZERO, dtype, device),
+            None => node_as(&self.0.find(name)?, dtype),
+        }
     }
 
     fn contains_tensor(&self, name: &str) -> bool {
-        lock(&self.0.0.table).by_name.contains_key(name)
+        lock(&self.0.0.table).by_name.contains_key(name) || self.stored_shape(name).is_some()
+    }
+}
+
+impl Source {
+    fn stored_shape(&self, name: &str) -> Option<Vec<usize>> {
+        self.0.0.pretrained.as_ref()?.shape_of(name)
     }
 }
 

@@ -2,8 +2,11 @@
 
 mod builder;
 mod file;
+mod hub;
 mod init;
+mod mapped;
 mod parameter;
+mod pretrained;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -15,6 +18,7 @@ use candle_nn::VarBuilder;
 use twox_hash::XxHash64;
 
 pub(crate) use file::{Shapes, shapes_of};
+pub use hub::pretrained_file;
 pub(crate) use parameter::{Kind, Parameter};
 
 use crate::context::device;
@@ -60,6 +64,7 @@ struct Shared {
     seed: u64,
     device: Device,
     table: Mutex<Table>,
+    pretrained: Option<pretrained::Pretrained>,
 }
 
 #[derive(Default)]
@@ -72,13 +77,17 @@ struct Table {
 impl Params {
     /// An empty set. A parameter's initial values depend on `seed` and its name alone.
     pub fn new(precision: Precision, seed: u64) -> Self {
-        let params = Self::unregistered(precision, seed, device());
+        Self::registered(precision, seed, None)
+    }
+
+    fn registered(precision: Precision, seed: u64, pretrained: Option<pretrained::Pretrained>) -> Self {
+        let params = Self(Arc::new(Shared { precision, seed, device: device(), table: Mutex::default(), pretrained }));
         registry::add_params(WeakParams(Arc::downgrade(&params.0)));
         params
     }
 
     pub(crate) fn unregistered(precision: Precision, seed: u64, device: Device) -> Self {
-        Self(Arc::new(Shared { precision, seed, device, table: Mutex::default() }))
+        Self(Arc::new(Shared { precision, seed, device, table: Mutex::default(), pretrained: None }))
     }
 
     /// What a model is built from. It gives the same tensor for the same name, and updates change that tensor in place.
@@ -96,6 +105,8 @@ impl Params {
     }
 
     /// Stops training the parameter called `prefix`, or those whose names begin with `prefix` and a dot.
+    ///
+    /// A frozen batch norm keeps its running statistics too.
     pub fn freeze(&self, prefix: &str) -> Result<()> {
         if !self.all().iter().any(|parameter| has_prefix(&parameter.name, prefix)) {
             refuse!("freeze: no parameter is named {prefix:?} or lies under it; {}", self.names_in_brief());
@@ -187,14 +198,9 @@ impl Params {
     }
 
     /// In order of name.
-    pub(crate) fn trained(&self) -> Vec<Parameter> {
+    pub(crate) fn of_kind(&self, wanted: Kind) -> Vec<Parameter> {
         let table = lock(&self.0.table);
-        table
-            .by_name
-            .values()
-            .filter(|(_, kind)| *kind == Kind::Trained)
-            .map(|(parameter, _)| parameter.clone())
-            .collect()
+        table.by_name.values().filter(|(_, kind)| *kind == wanted).map(|(parameter, _)| parameter.clone()).collect()
     }
 
     pub(crate) fn elements(&self) -> usize {

@@ -7,12 +7,14 @@ use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::cpu_backend::CpuDevice;
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, DType, Layout, Shape, Tensor, Var};
 
-use crate::{Result, gradients, kernels};
+use crate::{Result, gradients, kernels, mended};
 
 #[derive(Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Kind {
     Trained,
     Frozen,
+    /// Statistics that a layer keeps, which have no gradient.
+    Buffer,
 }
 
 /// Clones share the tensors.
@@ -30,6 +32,7 @@ pub(crate) struct Parameter {
 impl Parameter {
     pub(super) fn new(name: &str, shape: Shape, master: Tensor, dtype: DType) -> Result<Self> {
         // candle visits a node only if it descends from a variable.
+        let _graph = mended::Graph::recorded(true);
         let anchor = Var::zeros((), DType::F32, master.device())?;
         let node = anchor.apply_op1(Mirror { shape, dtype })?;
         let working = node.detach().flatten_all()?;
@@ -46,7 +49,7 @@ impl Parameter {
         self.master.reshape(self.dims())
     }
 
-    pub(super) fn set(&self, values: &Tensor) -> Result<()> {
+    pub(crate) fn set(&self, values: &Tensor) -> Result<()> {
         self.master.slice_set(&values.flatten_all()?, 0, 0)?;
         kernels::round(&self.master, &self.working)
     }

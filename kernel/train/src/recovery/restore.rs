@@ -11,6 +11,7 @@ use crate::checkpoint::{Facts, Snapshot, save_once};
 use crate::context::Context;
 use crate::group::Group;
 use crate::params::{Params, Precision, Tensors};
+use crate::trainer::Run;
 use crate::{Result, refuse};
 
 /// In rank 0's working folder.
@@ -97,11 +98,7 @@ impl Restorer {
             Piece::Trainer { id, name, facts } => self.restore_trainer(id, &name, facts)?,
             Piece::End => {
                 if let Some((params, false)) = self.model.take() {
-                    let file = world().ask_first(|| {
-                        let file = std::path::absolute(STRAYS)?.join(format!("{}.safetensors", RunId::random()));
-                        std::fs::create_dir_all(STRAYS)?;
-                        params.save(&file).map(|()| file)
-                    })?;
+                    let file = put_aside(&params)?;
                     self.losses.push(format!("a Params was not made again; params.load({file:?})? gives its weights"));
                 }
             }
@@ -110,15 +107,34 @@ impl Restorer {
     }
 
     fn restore_trainer(&mut self, id: RunId, name: &str, facts: Facts) -> Result<()> {
-        let (moments, step) = (std::mem::take(&mut self.moments), facts.steps);
-        if let Some(run) = registry::runs().into_iter().find(|run| run.first_id == id) {
+        let (mut moments, step) = (std::mem::take(&mut self.moments), facts.steps);
+        let run = registry::runs().into_iter().find(|run| run.first_id == id);
+        if facts.is_spread {
+            let why = "its optimizer's state was spread over the old ranks";
+            let file = put_aside(&self.model()?.0)?;
+            if let Some(run) = run.as_ref().filter(|run| is_the_newest(run) && run.resume_from_own().is_ok()) {
+                let checkpoint = run.counts().0;
+                Context::current().notice(format!(
+                    "{name} went back from step {step} to its checkpoint of step {checkpoint}, because {why}. The \
+                     later weights are in {}.",
+                    file.display()
+                ));
+                return Ok(());
+            }
+            // What is left of it would have been kept for some parameters and not for others.
+            moments.clear();
+            self.losses.push(format!(
+                "{name} has its weights, but a fresh optimizer, because {why} and it has no checkpoint to go back to"
+            ));
+        }
+        if let Some(run) = run {
             let moments = run.arrange_moments(moments)?;
             run.begin_new_run(&world())?;
             run.continue_from(&facts, moments);
             Context::current().notice(format!("{name} goes on after step {step}."));
             return Ok(());
         }
-        let snapshot = Snapshot { facts, masters: self.model()?.0.masters()?, moments };
+        let snapshot = Snapshot { facts, masters: self.model()?.0.masters()?, moments, owners: Default::default() };
         let folder = world().ask_first(|| save_once(&std::path::absolute(STRAYS)?, &snapshot))?;
         self.losses.push(format!(
             "{name} was not built again; once it is, trainer.resume({folder:?})? goes on after step {step}"
@@ -138,6 +154,19 @@ impl Restorer {
     fn tensor(&mut self, shape: Vec<usize>) -> Result<Tensor> {
         Tensor::from_vec(std::mem::take(&mut self.values), shape, &Device::Cpu)
     }
+}
+
+/// An older trainer's checkpoint would take back what a newer one has done to the same weights.
+fn is_the_newest(run: &Run) -> bool {
+    registry::runs().iter().rfind(|other| other.params.is(&run.params)).is_some_and(|it| it.first_id == run.first_id)
+}
+
+fn put_aside(params: &Params) -> Result<std::path::PathBuf> {
+    world().ask_first(|| {
+        let file = std::path::absolute(STRAYS)?.join(format!("{}.safetensors", RunId::random()));
+        std::fs::create_dir_all(STRAYS)?;
+        params.save(&file).map(|()| file)
+    })
 }
 
 fn world() -> Group {

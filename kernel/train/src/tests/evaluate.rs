@@ -33,3 +33,15 @@ fn one_rank_alone_is_told_that_every_rank_must_call_it() {
         Ok(())
     });
 }
+
+#[test]
+fn a_loss_that_holds_a_collective_is_evaluated_on_rows_that_do_not_divide() {
+    on_ranks(2, |_| {
+        let loss = |w: &Tensor, batch: &Batch| world().all_gather(&batch["x"])?.mean_all()? * w;
+        assert_eq!(
+            scalar_trainer(&Params::new(Precision::F32, 0), loss)?.build()?.evaluate(&counting(9)?)?["loss"],
+            4.0
+        );
+        Ok(())
+    });
+}

@@ -135,7 +135,7 @@ fn update(
     on_gpu: impl Fn(&rankbook_cuda::Weights) -> rankbook_collective::Result<()>,
 ) {
     let clip = 0.75;
-    on_cpu(&Weights { master: &master.cpu, working: &working.cpu, gradient: &gradient.cpu, clip }).unwrap();
+    on_cpu(&Weights { shape: &[], master: &master.cpu, working: &working.cpu, gradient: &gradient.cpu, clip }).unwrap();
     on_gpu(&rankbook_cuda::Weights {
         master: master.span(),
         working: working.typed(),

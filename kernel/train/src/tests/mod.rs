@@ -1,16 +1,27 @@
 //! The trainer through its public interface, with a thread for each rank.
 
+mod adasum;
+mod adjoints;
+mod by_hand;
 mod checkpoints;
 mod collectives;
+mod combinations;
 mod data;
 mod evaluate;
+mod fusion;
 mod gpu_kernels;
+mod layers;
 mod loss_scale;
+mod models;
+mod optimizers;
 mod overflow;
 mod parameters;
 mod parity;
+mod pretrained;
+mod readers;
 mod recovery;
 mod steps;
+mod streams;
 
 use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex};
@@ -142,4 +153,42 @@ fn scalar_trainer(
     let w = params.builder().get_with_hints((), "w", candle_nn::init::ONE)?;
     let data = Loader::new(counting(24)?).global_batch(world_size());
     Ok(Trainer::builder(params).data(data).optimizer(Sgd::new(1.0)).loss(move |batch| loss(&w, batch)))
+}
+
+const REFERENCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/reference");
+
+fn reference(name: &str) -> serde_json::Value {
+    serde_json::from_slice(&std::fs::read(format!("{REFERENCE}/{name}.json")).unwrap()).unwrap()
+}
+
+fn parsed<T: serde::de::DeserializeOwned>(value: &serde_json::Value) -> T {
+    serde_json::from_value(value.clone()).unwrap()
+}
+
+fn values(tensor: &Tensor) -> Vec<f32> {
+    tensor.flatten_all().and_then(|flat| flat.to_dtype(DType::F32)?.to_vec1()).unwrap()
+}
+
+/// Within this share of the greatest expected size.
+#[track_caller]
+fn assert_close(found: &[f32], expected: &[f32], share: f32) {
+    let limit = share * expected.iter().fold(0.0, |most, value| value.abs().max(most));
+    let is_close = found.len() == expected.len() && found.iter().zip(expected).all(|(a, b)| (a - b).abs() <= limit);
+    assert!(is_close, "{found:?}\nis not\n{expected:?}");
+}
+
+/// Numbers between -1 and 1 that are all apart, and differ with `seed`.
+fn wavy(shape: &[usize], seed: usize) -> Result<Tensor> {
+    let count: usize = shape.iter().product();
+    let spread = (0..count).map(|index| ((index * 37 + seed * 11) % 101) as f32 / 51.0 - 0.99);
+    Tensor::from_iter(spread, &Device::Cpu)?.reshape(shape)
+}
+
+fn calls(tape: &Tape, op: rankbook_events::CollectiveOp) -> Vec<rankbook_events::Collective> {
+    tape.pick(|event| if let Event::Collective(call) = event { (call.op == op).then_some(call) } else { None })
+}
+
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
 }

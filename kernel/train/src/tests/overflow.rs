@@ -18,7 +18,7 @@ fn a_bad_batch_on_one_rank_skips_the_step_on_all_in_every_precision() {
         let results = on_ranks(3, move |tape| {
             let params = Params::new(precision, 7);
             let trainer =
-                digits_trainer(&params, spoil_rank_1_at(5, value))?.clip_norm(1.0).bucket_bytes(64).build()?;
+                digits_trainer(&params, spoil_rank_1_at(5, value))?.clip_norm(1.0).fusion(Fusion::Size(64)).build()?;
             trainer.run(4)?;
             let before = params.checksum()?;
 

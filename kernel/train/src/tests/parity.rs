@@ -2,8 +2,6 @@
 
 use super::*;
 
-const REFERENCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/reference");
-
 fn check(curve: &'static str, accumulate: u64, configure: fn(TrainerBuilder) -> TrainerBuilder) {
     for ranks in [1, 2, 4] {
         let checksums = on_ranks(ranks, move |_| {
@@ -47,5 +45,7 @@ fn sgd_with_momentum_and_a_loss_scale() {
 
 #[test]
 fn clipping_with_accumulation_and_small_buckets() {
-    check("clipped", 2, |builder| builder.optimizer(Sgd::new(0.05).momentum(0.9)).clip_norm(0.3).bucket_bytes(64));
+    check("clipped", 2, |builder| {
+        builder.optimizer(Sgd::new(0.05).momentum(0.9)).clip_norm(0.3).fusion(Fusion::Size(64))
+    });
 }

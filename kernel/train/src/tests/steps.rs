@@ -17,7 +17,8 @@ fn digits_train_in_every_precision_and_repeat_bit_for_bit_whatever_the_buckets()
                 let (train, test) = datasets::digits()?.split_at(1500);
                 let params = Params::new(precision, 7);
                 let data = Loader::new(train).global_batch(48).shuffle(7);
-                let trainer = digits_trainer(&params, unspoiled)?.data(data).bucket_bytes(bucket_bytes).build()?;
+                let trainer =
+                    digits_trainer(&params, unspoiled)?.data(data).fusion(Fusion::Size(bucket_bytes)).build()?;
                 trainer.run(150)?;
                 assert!(trainer.evaluate(&test)?["accuracy"] > 0.8);
                 params.checksum()
@@ -30,7 +31,11 @@ fn digits_train_in_every_precision_and_repeat_bit_for_bit_whatever_the_buckets()
 #[test]
 fn buckets_follow_the_backward_pass_and_are_reduced_once_a_step() {
     on_ranks(2, |tape| {
-        digits_trainer(&Params::new(Precision::F16, 7), unspoiled)?.accumulate(3).bucket_bytes(1000).build()?.run(2)?;
+        digits_trainer(&Params::new(Precision::F16, 7), unspoiled)?
+            .accumulate(3)
+            .fusion(Fusion::Size(1000))
+            .build()?
+            .run(2)?;
         let (last_layer, first_layer) = (4 * (10 + 128 * 10), 4 * (128 + 64 * 128));
         assert_eq!(bucket_bytes_by_step(tape), [(1, last_layer), (1, first_layer), (2, last_layer), (2, first_layer)]);
         Ok(())
@@ -72,7 +77,7 @@ fn a_bucket_is_reduced_while_the_backward_pass_goes_on() {
             let gate = AwaitBucket(Context::current());
             if rank() == 0 { w.apply_op1(gate)? * &late } else { (w * &late)?.apply_op1(gate) }
         };
-        scalar_trainer(&params, loss)?.bucket_bytes(1).build()?.step()?;
+        scalar_trainer(&params, loss)?.fusion(Fusion::Size(1)).build()?.step()?;
         assert_eq!((params.get("w")?.to_scalar::<f32>()?, params.get("late")?.to_scalar::<f32>()?), (-2.0, 2.0));
         Ok(())
     });
@@ -163,7 +168,7 @@ fn a_parameter_that_one_rank_leaves_out_counts_as_zero_there() {
         let loss =
             move |w: &Tensor, batch: &Batch| if rank() == 1 && batch.step() == 1 { w + &expert } else { w + &frozen };
         params.freeze("frozen")?;
-        scalar_trainer(&params, loss)?.bucket_bytes(1).build()?.run(2)?;
+        scalar_trainer(&params, loss)?.fusion(Fusion::Size(1)).build()?.run(2)?;
         assert_eq!(
             ["w", "expert", "frozen"].map(|name| params.get(name).unwrap().to_scalar::<f32>().unwrap()),
             [-1.0, -0.5, 0.0]

@@ -1,64 +1,60 @@
-//! Collects a trainer's settings, checks them, and starts its run.
+//! Collects a trainer's settings.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::rc::Rc;
-use std::sync::Arc;
 
 use candle_core::Tensor;
-use rankbook_events::{RankSet, RunId, RunSetup, Shaping};
 
-use super::agreement::check_replicas;
-use super::{LATEST, Loss, Machinery, Recording, Run, Settings, Trainer, TrainerState};
-use crate::checkpoint::{Checkpoints, Lineage, Saver};
-use crate::context::Context;
-use crate::data::{Batch, Loader};
-use crate::gradients::DEFAULT_BUCKET_BYTES;
-use crate::group::Group;
+use super::groups::{DEFAULT, ParameterGroup};
+use super::hooks::Hook;
+use super::{ByHand, Loss, Settings, Step, Trainer};
+use crate::Result;
+use crate::checkpoint::Checkpoints;
+use crate::data::{Batch, Dataset, Loader};
+use crate::gradients::{DEFAULT_BUCKET_BYTES, Fusion, Reducer};
 use crate::loss_scale::LossScale;
-use crate::optimizer::Optimizer;
-use crate::params::{Params, Precision};
-use crate::recovery::is_replaying;
-use crate::recovery::journal::{self, Call, Entered};
-use crate::recovery::registry::{self, Birth};
-use crate::{Result, refuse};
+use crate::optimizer::{Rule, Schedule};
+use crate::params::{Params, Precision, has_prefix};
 
 /// The settings of a [`Trainer`] that is yet to be built.
 #[must_use]
 pub struct TrainerBuilder {
-    params: Params,
-    name: String,
-    loader: Option<Loader>,
-    optimizer: Option<Box<dyn Optimizer>>,
-    loss: Option<Loss>,
-    loss_scale: LossScale,
-    accumulate: u64,
-    clip_norm: Option<f64>,
-    optional: Vec<String>,
-    checkpoints: Option<Checkpoints>,
-    bucket_bytes: usize,
+    pub(super) params: Params,
+    pub(super) settings: Settings,
+    pub(super) loader: Option<Loader>,
+    pub(super) loss: Option<Loss>,
+    pub(super) by_hand: Option<ByHand>,
+    pub(super) checkpoints: Option<Checkpoints>,
 }
 
 impl TrainerBuilder {
     pub(super) fn new(params: &Params) -> Self {
-        Self {
-            params: params.clone(),
+        let settings = Settings {
             name: "run".to_owned(),
-            loader: None,
-            optimizer: None,
-            loss: None,
+            groups: Vec::new(),
+            schedule: None,
             loss_scale: if params.precision() == Precision::F16 { LossScale::dynamic() } else { LossScale::off() },
             accumulate: 1,
             clip_norm: None,
             optional: Vec::new(),
-            checkpoints: None,
-            bucket_bytes: DEFAULT_BUCKET_BYTES,
-        }
+            fusion: Fusion::Size(DEFAULT_BUCKET_BYTES),
+            reducer: Reducer::Mean,
+            adasum_group: 1,
+            shards_updates: false,
+            is_by_hand: false,
+            hooks: Vec::new(),
+            saver: None,
+        };
+        Self { params: params.clone(), settings, loader: None, loss: None, by_hand: None, checkpoints: None }
+    }
+
+    fn set(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+        change(&mut self.settings);
+        self
     }
 
     /// The run's name in the store.
     pub fn name(self, name: impl Into<String>) -> Self {
-        Self { name: name.into(), ..self }
+        self.set(|settings| settings.name = name.into())
     }
 
     /// Where the batches come from.
@@ -66,9 +62,31 @@ impl TrainerBuilder {
         Self { loader: Some(loader), ..self }
     }
 
-    /// An `Sgd` or an `AdamW`.
-    pub fn optimizer(self, optimizer: impl Optimizer) -> Self {
-        Self { optimizer: Some(Box::new(optimizer)), ..self }
+    /// An `Sgd`, an `AdamW` or your own `Optimizer`, for the parameters that no other takes. Its name is `default`.
+    pub fn optimizer(self, optimizer: impl Rule) -> Self {
+        self.set(|settings| {
+            settings.groups.retain(|group| group.takes.is_some());
+            settings
+                .groups
+                .insert(0, ParameterGroup { name: DEFAULT.to_owned(), rule: Box::new(optimizer), takes: None });
+        })
+    }
+
+    /// An optimizer for the parameters under `prefix`, which is also its name.
+    pub fn optimizer_for(self, prefix: &str, optimizer: impl Rule) -> Self {
+        let own = prefix.to_owned();
+        self.optimizer_where(prefix, move |parameter| has_prefix(parameter, &own), optimizer)
+    }
+
+    /// An optimizer for the parameters whose names `takes` accepts. Of two that would take one, the earlier does.
+    pub fn optimizer_where(self, name: &str, takes: impl Fn(&str) -> bool + 'static, optimizer: impl Rule) -> Self {
+        let group = ParameterGroup { name: name.to_owned(), rule: Box::new(optimizer), takes: Some(Box::new(takes)) };
+        self.set(|settings| settings.groups.push(group))
+    }
+
+    /// Multiplies every optimizer's learning rate.
+    pub fn schedule(self, schedule: Schedule) -> Self {
+        self.set(|settings| settings.schedule = Some(schedule))
     }
 
     /// Gives the mean loss of one rank's rows. The objective is the mean of that over the ranks.
@@ -76,133 +94,63 @@ impl TrainerBuilder {
         Self { loss: Some(Box::new(loss)), ..self }
     }
 
+    /// Takes the place of the standard step, and gives the loss to record. `loss` then serves only `evaluate`.
+    pub fn step_with(self, step: impl FnMut(&mut Step<'_>) -> Result<Tensor> + 'static) -> Self {
+        Self { by_hand: Some(Box::new(step)), ..self.set(|settings| settings.is_by_hand = true) }
+    }
+
     /// The default is dynamic in f16, and none otherwise.
     pub fn loss_scale(self, loss_scale: LossScale) -> Self {
-        Self { loss_scale, ..self }
+        self.set(|settings| settings.loss_scale = loss_scale)
     }
 
     /// Makes a step of this many global batches. Only the last one communicates.
     pub fn accumulate(self, batches: u64) -> Self {
-        Self { accumulate: batches, ..self }
+        self.set(|settings| settings.accumulate = batches)
     }
 
     /// Shrinks the gradient where its L2 norm, over all parameters, is above this.
     pub fn clip_norm(self, norm: f64) -> Self {
-        Self { clip_norm: Some(norm), ..self }
+        self.set(|settings| settings.clip_norm = Some(norm))
     }
 
     /// Lets the loss leave out the parameter of this name, or those under this prefix. Their gradient is then zero.
-    pub fn optional(mut self, prefix: &str) -> Self {
-        self.optional.push(prefix.to_owned());
-        self
+    pub fn optional(self, prefix: &str) -> Self {
+        self.set(|settings| settings.optional.push(prefix.to_owned()))
+    }
+
+    /// Which gradients share an all-reduce. The default is buckets of 25 MiB.
+    pub fn fusion(self, fusion: Fusion) -> Self {
+        self.set(|settings| settings.fusion = fusion)
+    }
+
+    /// The default is `Reducer::Mean`.
+    pub fn reducer(self, reducer: Reducer) -> Self {
+        self.set(|settings| settings.reducer = reducer)
+    }
+
+    /// AdaSum first averages this many neighbouring ranks.
+    pub fn adasum_group(self, ranks: usize) -> Self {
+        self.set(|settings| settings.adasum_group = ranks)
+    }
+
+    /// Gives each parameter one owner, which alone keeps its optimizer state and updates it. The result is the same.
+    pub fn shard_updates(self) -> Self {
+        self.set(|settings| settings.shards_updates = true)
+    }
+
+    /// Calls `hook` on every rank, after each step whose number `steps` divides.
+    pub fn every(self, steps: u64, hook: impl FnMut(&Trainer) -> Result<()> + 'static) -> Self {
+        self.set(|settings| settings.hooks.push(Hook { every: steps, call: RefCell::new(Box::new(hook)) }))
+    }
+
+    /// Evaluates after each step whose number `steps` divides. The results are recorded as `eval/loss` and so on.
+    pub fn evaluate_every(self, steps: u64, dataset: Dataset) -> Self {
+        self.every(steps, move |trainer| trainer.evaluate(&dataset).map(drop))
     }
 
     /// Saves all that [`Trainer::resume`] needs, every so many steps.
     pub fn checkpoints(self, checkpoints: Checkpoints) -> Self {
         Self { checkpoints: Some(checkpoints), ..self }
     }
-
-    /// Starts a run. Every rank must call it, with the same settings and the same weights.
-    #[track_caller]
-    pub fn build(self) -> Result<Trainer> {
-        let context = Context::current();
-        let Self { params, name, loss_scale, accumulate, clip_norm, optional, bucket_bytes, .. } = self;
-        let Some(loader) = self.loader else {
-            refuse!("the trainer has no data; add .data(Loader::new(dataset).global_batch(64))");
-        };
-        let Some(optimizer) = self.optimizer else {
-            refuse!("the trainer has no optimizer; add .optimizer(AdamW::new(1e-3))")
-        };
-        let Some(loss) = self.loss else { refuse!("the trainer has no loss; add .loss(move |batch| ...)") };
-        if accumulate == 0 {
-            refuse!("accumulate is 0, but it must be at least 1");
-        }
-        if let Some(norm) = clip_norm.filter(|norm| norm.is_nan() || *norm <= 0.0) {
-            refuse!("clip_norm is {norm}, but it must be above 0");
-        }
-        optimizer.check()?;
-        let (scale, feed) = (loss_scale.start()?, loader.feed(context.rank(), context.world_size())?);
-        let steps_per_epoch = feed.batches_per_epoch().div_ceil(accumulate);
-        let saver = self.checkpoints.map(|checkpoints| checkpoints.saver(steps_per_epoch)).transpose()?;
-
-        let mut shown = vec![
-            ("seed", params.seed().to_string()),
-            ("parameters", params.elements().to_string()),
-            ("optimizer", format!("{optimizer:?}")),
-            ("loss_scale", loss_scale.to_string()),
-            ("accumulate", accumulate.to_string()),
-            ("clip_norm", clip_norm.map_or("no".to_owned(), |norm| norm.to_string())),
-        ];
-        shown.extend(feed.settings());
-        shown.push(("checkpoints", saver.as_ref().map_or("no".to_owned(), Saver::to_string)));
-        let setup = RunSetup {
-            name: name.clone(),
-            ranks: context.world_size() as u32,
-            backend: context.communicator.backend().to_owned(),
-            precision: params.precision().dtype().as_str().to_owned(),
-            scaling: loss_scale.scaling,
-            settings: shown.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
-        };
-        let (id, births) = match journal::enter(Call::Build) {
-            Entered::Replayed(outcome) => outcome?,
-            Entered::Live(call) => call.leave(agree_on_run(&context, &setup, &params, saver.as_ref()))?,
-        };
-        registry::note_trained(&params, births);
-
-        let (lr, lineage) = (optimizer.initial_lr(), Lineage::new(id.to_string()));
-        let run = Rc::new(Run {
-            first_id: id,
-            recording: Recording::of_newest_trainer(&context, id, setup),
-            context,
-            params,
-            settings: Settings { name, optimizer, loss_scale, accumulate, clip_norm, optional, saver, bucket_bytes },
-            state: RefCell::new(TrainerState { steps: 0, updates: 0, lr, scale, moments: BTreeMap::new(), lineage }),
-            machinery: RefCell::new(Machinery { loss, feed, plan: None, usual_loss: f64::INFINITY }),
-            resumed_from: RefCell::new(None),
-        });
-        if !is_replaying() {
-            run.recording.begin(id);
-        }
-        registry::add_run(&run);
-        LATEST.replace(Some(Trainer(run.clone())));
-        journal::note_shaping(Shaping::Built(id));
-        Ok(Trainer(run))
-    }
-
-    #[cfg(test)]
-    pub(crate) fn bucket_bytes(self, bucket_bytes: usize) -> Self {
-        Self { bucket_bytes, ..self }
-    }
-}
-
-/// Checks that the replicas start alike and will be updated alike. It gives the run's id, and where each rank made the
-/// parameters.
-#[track_caller]
-fn agree_on_run(
-    context: &Arc<Context>,
-    setup: &RunSetup,
-    params: &Params,
-    saver: Option<&Saver>,
-) -> Result<(RunId, Vec<Option<Birth>>)> {
-    let world = Group::world_of(context).on_behalf_of("TrainerBuilder::build");
-    let mut facts = setup.settings.clone();
-    // Ranks may hold different rows and order them differently, and `load` can make any seeds agree.
-    facts.retain(|(name, _)| !["seed", "rows", "shuffle"].contains(&name.as_str()));
-    facts.push(("precision".to_owned(), setup.precision.clone()));
-    let all = world.gather(&(facts.clone(), RunId::random(), registry::birth_of(params)))?;
-    for (index, (name, _)) in facts.iter().enumerate() {
-        let sides = RankSet::group(all.iter().map(|(facts, ..)| &facts[index].1).enumerate());
-        if sides.len() > 1 {
-            let sides: String = sides.iter().map(|(ranks, value)| format!("  {ranks}: {value}\n")).collect();
-            refuse!(
-                "the ranks disagree on {name}, so their replicas would part\n{sides}help: give every rank the \
-                 same model and settings"
-            );
-        }
-    }
-    check_replicas(&world, params)?;
-    if let Some(saver) = saver.filter(|_| !is_replaying()) {
-        saver.check_folder(&world)?;
-    }
-    Ok((all[0].1, all.into_iter().map(|(.., birth)| birth).collect()))
 }

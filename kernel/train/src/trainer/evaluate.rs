@@ -1,16 +1,20 @@
 //! Runs the loss over a data set, with no update.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::SeqCst;
 
 use candle_core::DType;
 use rankbook_events::{Event, RankSet, series};
 
-use super::Trainer;
+use super::{Machinery, Trainer, as_scalar};
+use crate::ambient::{Scope, inference};
 use crate::context::Cause;
-use crate::data::Dataset;
+use crate::data::{Batch, Dataset, Feed, Log};
 use crate::group::Group;
 use crate::recovery::journal::{self, Call, Entered};
 use crate::{Result, refuse};
+
+const ROWS_WITH_NO_LOADER: usize = 32;
 
 /// For each name, the sum of value × rows, and the rows.
 type Totals = BTreeMap<String, (f64, u64)>;
@@ -31,6 +35,7 @@ impl Trainer {
     #[track_caller]
     fn evaluate_anew(&self, dataset: &Dataset) -> Result<BTreeMap<String, f64>> {
         let run = &self.0;
+        run.check_not_torn()?;
         if dataset.is_empty() {
             refuse!("trainer.evaluate: the data set has no rows");
         }
@@ -65,20 +70,42 @@ impl Trainer {
 
     /// Goes through this rank's rows in batches of the training size. `None` if it was interrupted.
     fn evaluate_share(&self, dataset: &Dataset, world: &Group) -> Result<Option<Totals>> {
-        let mut machinery = self.0.machinery("evaluate")?;
-        let bound = |rank: usize| (dataset.len() * rank).div_ceil(world.size());
-        let (end, batch) = (bound(world.rank() + 1), machinery.feed.local);
-        let mut totals = Totals::new();
-        for start in (bound(world.rank())..end).step_by(batch) {
-            if self.0.context.wants_stop() {
-                return Ok(None);
-            }
-            let rows = dataset.slice(start, batch.min(end - start));
-            let (loss, mut values) = self.0.forward(&mut machinery.loss, &rows, self.steps(), false)?;
+        let (run, mut machinery) = (&self.0, self.0.machinery("evaluate")?);
+        let Machinery { loss: Some(loss), work, .. } = &mut *machinery else {
+            refuse!("trainer.evaluate: a hand-written step has nothing to evaluate; add .loss(move |batch| ...) too");
+        };
+        let size = work.feed.as_ref().map_or(ROWS_WITH_NO_LOADER, Feed::rows_per_rank);
+        let (mut totals, step, log) = (Totals::new(), self.steps(), Log::default());
+        let mut take = |start: usize, rows: usize, counts: bool| {
+            let _randomness = Scope::enter(false, run.params.seed(), vec![start as u64]);
+            let rows = dataset.slice(start, rows);
+            let rows = work.feed.as_ref().map_or(Ok(rows.clone()), |feed| feed.for_evaluation(rows))?;
+            let batch = Batch::new(&rows, run.params.precision().dtype(), &run.context.device, step, false, &log)?;
+            let loss = as_scalar(&inference(|| loss(&batch))?)?;
+            let mut values = log.take()?;
             values.push((series::LOSS.to_owned(), loss.to_dtype(DType::F64)?.reshape(1)?));
-            for (name, mean) in values {
+            for (name, mean) in values.into_iter().filter(|_| counts) {
                 add(&mut totals, name, mean.to_vec1::<f64>()?[0] * rows.len() as f64, rows.len() as u64);
             }
+            Result::<()>::Ok(())
+        };
+
+        // All ranks take batches of the same sizes, since the loss may hold a collective.
+        let (each, calls_before) = (dataset.len() / world.size(), run.context.calls.load(SeqCst));
+        let communicates = || run.context.calls.load(SeqCst) > calls_before;
+        for start in (0..each).step_by(size) {
+            take(world.rank() * each + start, size.min(each - start), true)?;
+            let stop = run.context.wants_stop();
+            let stop = if communicates() { world.gather(&stop)?.contains(&true) } else { stop };
+            if stop {
+                return Ok(None);
+            }
+        }
+        let (rest, left) = (each * world.size(), dataset.len() % world.size());
+        if communicates() && left > 0 {
+            take(rest, left, world.rank() == 0)?;
+        } else if world.rank() < left {
+            take(rest + world.rank(), 1, true)?;
         }
         Ok(Some(totals))
     }

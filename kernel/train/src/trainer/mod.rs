@@ -2,14 +2,26 @@
 
 mod agreement;
 mod builder;
+mod course;
 mod evaluate;
+mod groups;
+mod hooks;
+mod moments;
+mod outcome;
+mod owners;
+mod plan;
 mod recording;
 mod replay;
 mod resume;
+mod stale;
+mod start;
 mod state;
 mod step;
+mod undo;
+mod update;
 
-use std::cell::{RefCell, RefMut};
+use std::cell::{Cell, RefCell, RefMut};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -20,16 +32,18 @@ use candle_core::{DType, Tensor};
 use rankbook_events::{Event, Progress, RunId, Scaling, Shaping};
 
 pub use builder::TrainerBuilder;
+use groups::{ParameterGroup, Target};
+pub use outcome::StepOutcome;
 use recording::Recording;
 use state::TrainerState;
-pub use step::StepOutcome;
+pub use step::Step;
 
 use crate::checkpoint::Saver;
 use crate::context::{Cause, Context};
-use crate::data::{Batch, Dataset, Feed};
-use crate::gradients::Buckets;
+use crate::data::{Batch, Feed};
+use crate::gradients::{Fusion, Reducer};
 use crate::loss_scale::LossScale;
-use crate::optimizer::Optimizer;
+use crate::optimizer::Schedule;
 use crate::params::Params;
 use crate::recovery::is_replaying;
 use crate::recovery::journal::{self, Call, Entered};
@@ -38,6 +52,7 @@ use crate::{Result, refuse};
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 type Loss = Box<dyn FnMut(&Batch) -> Result<Tensor>>;
+type ByHand = Box<dyn FnMut(&mut Step<'_>) -> Result<Tensor>>;
 
 thread_local! {
     /// Keeps the model alive when a failed cell loses its variables.
@@ -61,30 +76,46 @@ pub(crate) struct Run {
     machinery: RefCell<Machinery>,
     recording: Recording,
     resumed_from: RefCell<Option<PathBuf>>,
+    /// The last step's weights have not all come from their owners. Other ranks may have had them all.
+    is_torn: Cell<bool>,
 }
 
 struct Settings {
     name: String,
-    optimizer: Box<dyn Optimizer>,
+    /// The default one comes first.
+    groups: Vec<ParameterGroup>,
+    schedule: Option<Schedule>,
     loss_scale: LossScale,
     accumulate: u64,
     clip_norm: Option<f64>,
     optional: Vec<String>,
+    fusion: Fusion,
+    reducer: Reducer,
+    adasum_group: usize,
+    shards_updates: bool,
+    is_by_hand: bool,
+    hooks: Vec<hooks::Hook>,
     saver: Option<Saver>,
-    bucket_bytes: usize,
 }
 
 struct Machinery {
-    loss: Loss,
-    feed: Feed,
-    /// The buckets, and the counts of changes that they were planned after.
-    plan: Option<([u64; 2], Rc<Buckets>)>,
+    loss: Option<Loss>,
+    by_hand: Option<ByHand>,
+    work: Work,
+}
+
+/// What steps use and keep, and no result depends on.
+struct Work {
+    feed: Option<Feed>,
+    plans: BTreeMap<Target, plan::Plan>,
+    /// This step's timings of backward passes.
+    timed: Vec<(Target, Vec<f64>)>,
     /// The last mean loss that was finite.
     usual_loss: f64,
 }
 
 impl Trainer {
-    /// Begins a trainer for these parameters. It needs `data`, `optimizer` and `loss`.
+    /// Begins a trainer for these parameters. It needs `data`, `optimizer` and `loss`, or else `step_with`.
     pub fn builder(params: &Params) -> TrainerBuilder {
         TrainerBuilder::new(params)
     }
@@ -128,7 +159,7 @@ impl Trainer {
     #[track_caller]
     fn step_anew(&self) -> Result<(StepOutcome, u64)> {
         let outcome = self.0.step()?;
-        self.check_stop(&outcome)?;
+        self.follow_up(&outcome)?;
         Ok((outcome, self.updates()))
     }
 
@@ -177,7 +208,7 @@ impl Trainer {
                     elapsed_us: began.elapsed().as_micros() as u64,
                 });
             }
-            self.check_stop(&outcome)?;
+            self.follow_up(&outcome)?;
         }
         Ok(())
     }
@@ -192,14 +223,15 @@ impl Trainer {
             Ok(machinery) => machinery,
             Err(error) => panic!("{error}"),
         };
-        machinery.loss = Box::new(loss);
-        machinery.plan = None;
+        machinery.loss = Some(Box::new(loss));
+        machinery.work.plans.clear();
         self.0.recording.for_whole_run(Event::LossReplaced { after_step: self.steps() });
         journal::note_shaping(Shaping::Changed(self.0.first_id));
     }
 
     #[track_caller]
-    fn check_stop(&self, outcome: &StepOutcome) -> Result<()> {
+    fn follow_up(&self, outcome: &StepOutcome) -> Result<()> {
+        self.call_hooks(outcome.step)?;
         if outcome.stop {
             return Err(self.0.context.raise(Cause::Interrupted, format!("interrupted after step {}", outcome.step)));
         }
@@ -213,27 +245,17 @@ impl Run {
             .try_borrow_mut()
             .or_else(|_| refuse!("trainer.{method} cannot be called from inside that trainer's loss"))
     }
+}
 
-    /// The loss of these rows as an f32 scalar, and the values that it logged.
-    fn forward(
-        &self,
-        loss: &mut Loss,
-        rows: &Dataset,
-        step: u64,
-        training: bool,
-    ) -> Result<(Tensor, Vec<(String, Tensor)>)> {
-        let batch = Batch::new(rows, self.params.precision().dtype(), &self.context.device, step, training)?;
-        crate::stopwatch::enter(rankbook_events::Phase::Forward);
-        let loss = loss(&batch)?;
-        if loss.elem_count() != 1 || !loss.dtype().is_float() {
-            refuse!(
-                "the loss is {} {:?}, but it must be one float; take its mean_all()",
-                loss.dtype().as_str(),
-                loss.dims()
-            );
-        }
-        Ok((loss.to_dtype(DType::F32)?.reshape(())?, batch.into_logged()?))
+fn as_scalar(loss: &Tensor) -> Result<Tensor> {
+    if loss.elem_count() != 1 || !loss.dtype().is_float() {
+        refuse!(
+            "the loss is {} {:?}, but it must be one float; take its mean_all()",
+            loss.dtype().as_str(),
+            loss.dims()
+        );
     }
+    loss.to_dtype(DType::F32)?.reshape(())
 }
 
 impl fmt::Debug for Trainer {

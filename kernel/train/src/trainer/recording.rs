@@ -141,6 +141,8 @@ impl Drop for Scope<'_> {
         if self.completed {
             self.recording.note_steps(step);
             self.recording.has_no_steps.set(false);
+        } else {
+            context.spoiled_steps.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
         }
         if failing.replace(!self.completed) == self.completed {
             context.recorder.failing(run.get(), !self.completed);

@@ -42,6 +42,7 @@ impl Run {
             loss: f64::NAN,
             mean_loss: f64::NAN,
             grad_norm: f64::NAN,
+            lr: f64::NAN,
             loss_scale: state.scale.scale.into(),
             next_loss_scale: state.scale.scale.into(),
             skipped: false,

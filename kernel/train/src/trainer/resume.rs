@@ -2,16 +2,20 @@
 
 use std::path::{Path, PathBuf};
 
-use candle_core::{DType, Device, Error, Tensor};
+use candle_core::Error;
 use rankbook_events::Shaping;
 use serde::{Deserialize, Serialize};
 
+use super::moments::send;
 use super::{Run, Trainer};
-use crate::checkpoint::{self, Facts, Lineage, Snapshot};
+use crate::checkpoint::{self, Facts, Lineage, OptimizerState, Snapshot};
 use crate::group::Group;
-use crate::params::{Shapes, Tensors, shapes_of};
+use crate::params::{Shapes, Tensors, in_brief, shapes_of};
 use crate::recovery::journal::{self, Call, Entered};
 use crate::{Result, refuse};
+
+/// Settings that change no number.
+const HARMLESS: [&str; 4] = ["checkpoints", "fusion", "sharded", "hooks"];
 
 /// A checkpoint without its numbers. Only rank 0 reads the files, so no disk need be shared.
 #[derive(Serialize, Deserialize)]
@@ -43,10 +47,11 @@ impl Trainer {
 
 impl Run {
     pub(super) fn checkpoint_if_due(&self, step: u64) -> Result<()> {
-        match &self.settings.saver {
-            Some(saver) if saver.is_due(step) => saver.save(&self.context, &self.snapshot()?),
-            _ => Ok(()),
-        }
+        let Some(saver) = self.settings.saver.as_ref().filter(|saver| saver.is_due(step)) else { return Ok(()) };
+        let (facts, world) = (self.facts(), Group::world_of(&self.context).on_behalf_of("trainer.step"));
+        let moments =
+            if facts.is_spread && saver.is_integrated() { self.gather_moments(&world) } else { self.moments() }?;
+        saver.save(&self.context, &Snapshot { facts, masters: self.params.masters()?, moments, owners: self.owners() })
     }
 
     /// Goes on from the newest checkpoint that this trainer wrote, or else from the one that it had resumed from.
@@ -69,16 +74,18 @@ impl Run {
         let mut read: Option<Snapshot> = None;
         let Outline { folder, facts, masters, moments } = world.ask_first(|| {
             let (folder, snapshot) = checkpoint::read_newest(dir, lineage, &|warning| self.context.notice(warning))?;
-            let Snapshot { facts, masters, moments } = read.insert(snapshot);
+            let Snapshot { facts, masters, moments, .. } = read.insert(snapshot);
             let (folder, facts) = (folder.display().to_string(), facts.clone());
             Ok(Outline { folder, facts, masters: shapes_of(masters), moments: shapes_of(moments) })
         })?;
         let unfit = |why: Error| Error::Msg(format!("cannot resume from {folder}: {why}\nThe trainer is unchanged."));
-        self.check_fit(&facts, &masters).map_err(unfit)?;
+        self.check_fit(&facts, &masters).and_then(|()| self.check_moments(&moments)).map_err(unfit)?;
 
         let (own_masters, own_moments) = read.map(|read| (read.masters, read.moments)).unwrap_or_default();
-        let masters = share(&world, &masters, own_masters)?;
-        let moments = self.arrange_moments(share(&world, &moments, own_moments)?).map_err(unfit)?;
+        let share =
+            |(name, shape): (&String, &Vec<usize>)| Ok((name.clone(), send(&world, own_masters.get(name), shape, 0)?));
+        let masters = masters.iter().map(share).collect::<Result<Tensors>>()?;
+        let moments = self.arrange_moments(self.scatter_moments(&world, &moments, own_moments, facts.ranks)?)?;
         if !self.recording.is_blank() {
             self.begin_new_run(&world)?;
         }
@@ -92,32 +99,35 @@ impl Run {
     }
 
     fn check_fit(&self, facts: &Facts, masters: &Shapes) -> Result<()> {
-        let own = self.settings.optimizer.kind();
-        if facts.optimizer != own {
-            refuse!("its optimizer is {}, but this trainer's is {own}", facts.optimizer);
+        let [then, now] = [facts, &self.facts()].map(|facts| {
+            let mut kinds: Vec<_> = facts.optimizers.iter().map(OptimizerState::to_string).collect();
+            kinds.sort();
+            kinds.join(" and ")
+        });
+        if then != now {
+            refuse!("its optimizer is {then}, but this trainer's is {now}");
         }
         self.params.check_shapes(masters, "the checkpoint")
     }
 
     fn warn_of_other_settings(&self, facts: &Facts) {
-        for (name, now) in self.recording.setup.settings.iter().filter(|(name, _)| name != "checkpoints") {
+        for (name, now) in self.recording.setup.settings.iter().filter(|(name, _)| !HARMLESS.contains(&name.as_str())) {
             if let Some(then) = facts.settings.get(name).filter(|then| *then != now) {
                 self.context.notice(format!("warning: {name} is now {now}, but was {then} in the checkpoint"));
             }
         }
-        if facts.lr != self.settings.optimizer.initial_lr() {
-            self.context.notice(format!("warning: the learning rate stays the checkpoint's, {}", facts.lr));
+        for (group, saved) in
+            self.settings.groups.iter().flat_map(|it| facts.optimizers.iter().map(move |saved| (it, saved)))
+        {
+            if group.name == saved.name && saved.lr != group.rule.initial_lr() {
+                self.context.notice(format!("warning: the learning rate stays the checkpoint's, {}", saved.lr));
+            }
+        }
+        let now = self.facts().frozen;
+        if now != facts.frozen {
+            let [now, then] = [&now, &facts.frozen].map(in_brief);
+            self.context
+                .notice(format!("warning: the frozen parameters are now [{now}], but were [{then}] in the checkpoint"));
         }
     }
-}
-
-/// Rank 0's tensors, on every rank.
-#[track_caller]
-fn share(world: &Group, shapes: &Shapes, mut own: Tensors) -> Result<Tensors> {
-    let mut shared = Tensors::new();
-    for (name, shape) in shapes {
-        let tensor = own.remove(name).map_or_else(|| Tensor::zeros(&shape[..], DType::F32, &Device::Cpu), Ok)?;
-        shared.insert(name.clone(), world.broadcast(&tensor, 0)?);
-    }
-    Ok(shared)
 }

@@ -1,6 +1,6 @@
 //! Everything beside the parameters that a run's future depends on.
 //!
-//! The place in the data and all randomness are functions of the count of steps, so they need no state of their own.
+//! The place in the data is a count of batches, and all randomness is a function of the counts.
 
 use std::collections::BTreeMap;
 
@@ -8,72 +8,40 @@ use candle_core::Tensor;
 use rankbook_events::{Resumption, Scaling};
 
 use super::Run;
-use crate::checkpoint::{Facts, Lineage, Snapshot};
+use crate::checkpoint::{Facts, Lineage, OptimizerState};
+use crate::gradients::Reducer;
 use crate::loss_scale::ScaleState;
-use crate::params::Tensors;
-use crate::{Result, refuse};
+use crate::params::Kind;
 
 pub(super) struct TrainerState {
     pub(super) steps: u64,
     pub(super) updates: u64,
-    pub(super) lr: f64,
+    pub(super) batches: u64,
+    /// By group.
+    pub(super) optimizers: Vec<OptimizerState>,
     pub(super) scale: ScaleState,
-    /// The optimizer's flat f32 tensors, by parameter name.
+    /// The optimizers' flat f32 tensors that this rank holds, by parameter name.
     pub(super) moments: BTreeMap<String, Vec<Tensor>>,
     pub(super) lineage: Lineage,
 }
 
 impl Run {
     pub(crate) fn facts(&self) -> Facts {
-        let state = self.state.borrow();
+        let (state, settings) = (self.state.borrow(), &self.settings);
+        let has_moments = settings.groups.iter().any(|group| group.rule.moments() > 0);
+        let is_spread = settings.shards_updates || settings.reducer == Reducer::AdaSumDelta;
         Facts {
             run: self.recording.id().to_string(),
             lineage: state.lineage.clone(),
             ranks: self.context.world_size(),
             steps: state.steps,
             updates: state.updates,
-            lr: state.lr,
-            loss_scale: (self.settings.loss_scale.scaling == Scaling::Dynamic).then_some(state.scale),
-            optimizer: self.settings.optimizer.kind().to_owned(),
+            batches: state.batches,
+            loss_scale: (settings.loss_scale.scaling == Scaling::Dynamic).then_some(state.scale),
+            optimizers: state.optimizers.clone(),
+            is_spread: is_spread && has_moments && self.context.world_size() > 1 || self.is_torn.get(),
+            frozen: self.params.of_kind(Kind::Frozen).into_iter().map(|parameter| parameter.name).collect(),
             settings: self.recording.setup.settings.iter().cloned().collect(),
-        }
-    }
-
-    /// Views of the optimizer's state, in the parameters' shapes, under `NAME/INDEX`.
-    pub(crate) fn moments(&self) -> Result<Tensors> {
-        let (state, mut all) = (self.state.borrow(), Tensors::new());
-        for parameter in self.params.all() {
-            for (index, moment) in state.moments.get(&parameter.name).into_iter().flatten().enumerate() {
-                all.insert(format!("{}/{index}", parameter.name), moment.reshape(parameter.dims())?);
-            }
-        }
-        Ok(all)
-    }
-
-    pub(super) fn snapshot(&self) -> Result<Snapshot> {
-        Ok(Snapshot { facts: self.facts(), masters: self.params.masters()?, moments: self.moments()? })
-    }
-
-    /// The inverse of [`Run::moments`]. It changes nothing, and is the last part of a restore that can be refused.
-    pub(crate) fn arrange_moments(&self, mut flat: Tensors) -> Result<BTreeMap<String, Vec<Tensor>>> {
-        let mut arranged = BTreeMap::new();
-        for parameter in self.params.all() {
-            let keys = (0..self.settings.optimizer.moments()).map(|index| format!("{}/{index}", parameter.name));
-            let found: Vec<Tensor> = keys.filter_map(|key| flat.remove(&key)).collect();
-            // A parameter has none until it is first trained.
-            if found.is_empty() {
-                continue;
-            } else if found.len() < self.settings.optimizer.moments()
-                || found.iter().any(|moment| moment.dims() != parameter.dims())
-            {
-                refuse!("the optimizer's state does not fit {}", parameter.name);
-            }
-            let own = found.iter().map(|moment| moment.flatten_all()?.to_device(&self.context.device));
-            arranged.insert(parameter.name.clone(), own.collect::<Result<_>>()?);
-        }
-        match flat.keys().min() {
-            Some(extra) => refuse!("the optimizer's state has {extra}, which fits no parameter"),
-            None => Ok(arranged),
         }
     }
 
@@ -81,10 +49,17 @@ impl Run {
     pub(crate) fn continue_from(&self, facts: &Facts, moments: BTreeMap<String, Vec<Tensor>>) {
         let mut state = self.state.borrow_mut();
         let scale = facts.loss_scale.filter(|_| self.settings.loss_scale.scaling == Scaling::Dynamic);
+        let saved =
+            |own: &OptimizerState| facts.optimizers.iter().find(|it| it.name == own.name).unwrap_or(own).clone();
+        // The place in the data is kept even if the batch has another size, as with `batch_per_rank` on other ranks.
+        let now = self.recording.setup.settings.iter().find(|(name, _)| name == "global_batch").map(|(_, rows)| rows);
+        let [then, now] = [facts.settings.get("global_batch"), now].map(|rows| rows?.parse::<u64>().ok());
+        self.is_torn.set(false);
         *state = TrainerState {
             steps: facts.steps,
             updates: facts.updates,
-            lr: facts.lr,
+            batches: then.zip(now).map_or(facts.batches, |(then, now)| facts.batches.saturating_mul(then) / now),
+            optimizers: state.optimizers.iter().map(saved).collect(),
             scale: scale.unwrap_or(state.scale),
             moments,
             lineage: facts.lineage.clone(),

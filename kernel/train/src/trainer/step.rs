@@ -1,256 +1,205 @@
-//! The training step: gradients, agreement, update, record.
+//! One step: the parts that the standard step and a hand-written one are both made of.
 //!
-//! Invariant: nothing that outlasts the step changes before the ranks have agreed. So a step that fails on any rank
-//! leaves every replica as it was, and can be taken again.
+//! Invariant: a step is whole or leaves nothing. Either nothing lasting changes before the ranks have agreed, or it can
+//! be undone until they have. So one that fails on any rank leaves every replica as it was, and can be taken again.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::sync::atomic::Ordering::SeqCst;
-use std::time::Instant;
 
 use candle_core::{DType, Tensor};
-use rankbook_events::{Decision, Event, Overflow, Phase, ScaleChange, Step};
+use rankbook_events::{GradientRange, Overflow, Phase};
 
-use super::agreement::{Readings, agree, check_replicas};
-use super::{Machinery, Run};
-use crate::gradients::{self, Buckets};
+use super::agreement::{Agreement, Readings, agree};
+use super::groups::Target;
+use super::undo::Undo;
+use super::{Run, Work, as_scalar, stale};
+use crate::ambient::Scope;
+use crate::data::{Batch, Log};
+use crate::gradients::{self, Buckets, PassKind, Reducer};
 use crate::group::Group;
-use crate::kernels::Weights;
-use crate::stopwatch::{self, Stopwatch};
-use crate::{Result, refuse};
+use crate::{Result, refuse, stopwatch};
 
 /// Gradients are surveyed at these steps, at a run's first, and at each overflow.
 const SAMPLE_INTERVAL: u64 = 10;
-const CHECKSUM_INTERVAL: u64 = 100;
-/// Half of the least jump that the store calls a bad batch.
-const SUSPECT_JUMP: f64 = 0.5;
 
-/// What a step did.
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
-#[non_exhaustive]
-pub struct StepOutcome {
-    /// Its number, from 1.
-    pub step: u64,
-    /// This rank's loss, unscaled.
-    pub loss: f64,
-    /// The mean of the ranks' losses.
-    pub mean_loss: f64,
-    /// The L2 norm of the unscaled gradient, before clipping.
-    pub grad_norm: f64,
-    /// The scale that the step used, or 1 if there is none.
-    pub loss_scale: f64,
-    /// The scale that the next step will use.
-    pub next_loss_scale: f64,
-    /// Whether it overflowed, so that no rank changed its weights.
-    pub skipped: bool,
-    /// The ranks that caused the overflow.
-    pub overflow_ranks: Vec<usize>,
-    pub(crate) overflow: Option<Overflow>,
-    pub(super) stop: bool,
+/// A step that is being taken. Every rank must make the same calls on it.
+///
+/// If any part of it overflows or fails, none of its updates stands.
+pub struct Step<'a> {
+    pub(super) run: &'a Run,
+    pub(super) work: &'a mut Work,
+    pub(super) world: Group,
+    pub(super) number: u64,
+    pub(super) scale: f32,
+    ambient: Scope,
+    is_sampled: bool,
+    /// Of each batch so far, this rank's rows.
+    pub(super) rows: Vec<Vec<u32>>,
+    /// The step's own, and then each batch's.
+    logs: Vec<Log>,
+    /// The gradients that wait for their last pass, with their losses.
+    pub(super) pending: BTreeMap<Target, (Rc<Buckets>, Vec<Tensor>)>,
+    /// By group.
+    pub(super) updates: Vec<u64>,
+    made: stale::Updates,
+    pub(super) undo: Option<Undo>,
+    pub(super) found: Found,
 }
 
-impl std::fmt::Debug for StepOutcome {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("StepOutcome")
-            .field("step", &self.step)
-            .field("loss", &(self.loss as f32))
-            .field("grad_norm", &(self.grad_norm as f32))
-            .field("loss_scale", &self.loss_scale)
-            .field("skipped", &self.skipped)
-            .field("overflow_ranks", &self.overflow_ranks)
-            .finish_non_exhaustive()
+/// What the step's updates have shown so far.
+#[derive(Default)]
+pub(super) struct Found {
+    pub(super) overflow: Option<Overflow>,
+    pub(super) squares: f64,
+    pub(super) ranges: Vec<GradientRange>,
+    /// Why the owners' new weights have not reached every rank.
+    pub(super) torn_by: Option<candle_core::Error>,
+}
+
+impl<'a> Step<'a> {
+    pub(super) fn begin(run: &'a Run, work: &'a mut Work, number: u64) -> Self {
+        let (context, settings) = (&run.context, &run.settings);
+        Self {
+            run,
+            work,
+            world: Group::world_of(context).on_behalf_of("trainer.step"),
+            number,
+            scale: run.state.borrow().scale.scale,
+            ambient: Scope::enter(true, run.params.seed(), vec![number, 0, context.rank() as u64]),
+            is_sampled: number.is_multiple_of(SAMPLE_INTERVAL) || run.recording.has_no_steps(),
+            rows: Vec::new(),
+            logs: vec![Log::default()],
+            pending: BTreeMap::new(),
+            updates: vec![0; settings.groups.len()],
+            made: stale::Updates::none(),
+            undo: settings.needs_undo().then(Undo::default),
+            found: Found::default(),
+        }
     }
-}
 
-/// The gradients of a step, summed over its batches and the ranks, and what this rank's loss gave.
-struct Passes {
-    buckets: Rc<Buckets>,
-    /// f64: the mean loss, and then the mean of each logged value.
-    means: Tensor,
-    logged_names: Vec<String>,
-}
+    /// It counts from 1.
+    pub fn number(&self) -> u64 {
+        self.number
+    }
 
-impl Run {
-    pub(super) fn step(&self) -> Result<StepOutcome> {
-        let mut machinery = self.machinery("step")?;
-
-        let (began, stopwatch) = (Instant::now(), Stopwatch::start());
-        let (step, scale, lr) = {
-            let state = self.state.borrow();
-            (state.steps + 1, state.scale.scale, state.lr)
+    /// The loader's next batch.
+    pub fn batch(&mut self) -> Result<Batch> {
+        let Some(feed) = &mut self.work.feed else {
+            refuse!("the trainer has no data; add .data(Loader::new(dataset).global_batch(64))");
         };
-        let scope = self.recording.enter(Some(step));
-        let world = Group::world_of(&self.context).on_behalf_of("trainer.step");
+        stopwatch::enter(Phase::Data);
+        let (run, log) = (self.run, Log::default());
+        let taken = run.state.borrow().batches;
+        let rows = feed.rows(taken + self.rows.len() as u64)?;
+        let batch =
+            Batch::new(&rows.data, run.params.precision().dtype(), &run.context.device, self.number, true, &log)?;
+        self.rows.push(rows.numbers);
+        self.logs.push(log);
+        self.ambient.move_to(vec![self.number, self.rows.len() as u64, run.context.rank() as u64]);
+        stopwatch::enter(Phase::Forward);
+        Ok(batch)
+    }
 
-        let is_sampled = step.is_multiple_of(SAMPLE_INTERVAL) || self.recording.has_no_steps();
-        let Passes { buckets, means, logged_names } = self.passes(&mut machinery, &world, step, scale, is_sampled)?;
+    /// Records a tensor of one element in the series `name`.
+    pub fn log(&self, name: &str, value: &Tensor) {
+        self.logs[0].add(name, value);
+    }
+
+    /// Takes the gradient of `loss` for that optimizer's parameters, and keeps it for `minimize`. Nothing is sent.
+    #[track_caller]
+    pub fn accumulate(&mut self, optimizer: &str, loss: &Tensor) -> Result<()> {
+        self.backward(self.run.settings.target_named(optimizer)?, loss, false)
+    }
+
+    /// Takes the gradient of `loss` for that optimizer's parameters, averages it with any that were kept, reduces it
+    /// over the ranks, and updates. The rest of the step sees the new weights.
+    #[track_caller]
+    pub fn minimize(&mut self, optimizer: &str, loss: &Tensor) -> Result<()> {
+        let target = self.run.settings.target_named(optimizer)?;
+        self.backward(target, loss, true)?;
+        self.settle(target, Vec::new())?;
+        stopwatch::enter(Phase::Forward);
+        Ok(())
+    }
+
+    #[track_caller]
+    pub(super) fn backward(&mut self, target: Target, loss: &Tensor, is_last: bool) -> Result<()> {
+        self.made.check(loss)?;
+        let loss = as_scalar(loss)?;
+        let is_first = !self.pending.contains_key(&target);
+        let buckets = self.plan(target, &loss, is_first)?;
+        let (earlier, losses) = self.pending.entry(target).or_insert_with(|| (buckets.clone(), Vec::new()));
+        if !Rc::ptr_eq(earlier, &buckets) {
+            refuse!(
+                "a parameter was made or frozen between two batches of step {}; build the whole model before training",
+                self.number
+            );
+        }
+        losses.push(loss.detach().to_dtype(DType::F64)?.reshape(1)?);
+        let tuner = self.work.plans.get_mut(&target).and_then(|plan| plan.tuner.as_mut()).filter(|_| is_last);
+        let kind = PassKind {
+            is_first,
+            reduces: is_last && !self.run.settings.reducer.is_adasum(),
+            surveyed: (is_last && self.is_sampled).then_some(losses.len() as u64),
+            is_timed: tuner.is_some(),
+        };
+        stopwatch::enter(Phase::Backward);
+        let ready = gradients::backward(&self.run.context, &buckets, &loss.affine(self.scale.into(), 0.0)?, kind)?;
+        // A rank whose step failed half-way would otherwise have timed more passes than the others.
+        self.work.timed.extend(tuner.map(|_| (target, ready)));
+        stopwatch::enter(Phase::Forward);
+        Ok(())
+    }
+
+    /// After the last pass: agrees on an overflow, and updates if the step has had none. It gives the mean of this
+    /// rank's losses and then the values of `also`, which share the one read from the device.
+    #[track_caller]
+    pub(super) fn settle(&mut self, target: Target, also: Vec<Tensor>) -> Result<(Vec<f64>, Agreement)> {
         stopwatch::enter(Phase::Update);
-        buckets.unscale(f64::from(scale) * self.settings.accumulate as f64 * world.size() as f64)?;
-        let own = Readings::take(&self.context, &buckets, &means)?;
-        let agreed = agree(&world, step, &buckets, &own, self.context.wants_stop())?;
-        let skipped = agreed.overflow.is_some();
-        let ranges = match (is_sampled, skipped) {
-            (true, _) => Some(own.gradient_ranges(&buckets, 1.0 / self.settings.accumulate as f64)),
+        let (context, reducer) = (&self.run.context, self.run.settings.reducer);
+        let (buckets, losses) = self.pending.remove(&target).expect("a backward pass has been made");
+        let (scale, passes) = (f64::from(self.scale), losses.len() as f64);
+        buckets.unscale(scale * passes * if reducer == Reducer::Mean { self.world.size() as f64 } else { 1.0 })?;
+        if reducer == Reducer::AdaSumGrad {
+            self.adasum(&buckets)?;
+            buckets.unscale(1.0)?;
+        }
+        let means = Tensor::cat(&[vec![self.mean_of(&losses)?], also].concat(), 0)?;
+        let own = Readings::take(context, &buckets, &means)?;
+        let agreed = agree(&self.world, self.number, &buckets, &own, context.wants_stop())?;
+        if self.is_sampled {
+            self.found.ranges.extend(own.gradient_ranges(&buckets, passes.recip()));
+        } else if agreed.overflow.is_some() {
             // This rank's own gradients are gone by now, so it is their mean that is surveyed.
-            (false, true) => {
-                buckets.slots.iter().try_for_each(|slot| slot.survey(scale))?;
-                Some(Readings::take(&self.context, &buckets, &means)?.gradient_ranges(&buckets, scale.into()))
-            }
-            (false, false) => None,
-        };
-        if !skipped {
-            self.update(&buckets, agreed.grad_norm)?;
+            buckets.slots.iter().try_for_each(|slot| slot.survey(self.scale))?;
+            self.found.ranges.extend(Readings::take(context, &buckets, &means)?.gradient_ranges(&buckets, scale));
         }
-        let next_scale = self.advance(skipped);
-
-        for (name, &value) in logged_names.into_iter().zip(&own.means[1..]) {
-            self.recording.for_this_rank(Event::Logged { step, name, value: value as f32 });
+        self.found.squares += agreed.grad_norm.powi(2);
+        self.found.overflow = self.found.overflow.take().or(agreed.overflow.clone());
+        if self.found.overflow.is_none() {
+            self.update(target, &buckets, agreed.grad_norm)?;
         }
-        ranges.into_iter().for_each(|ranges| self.recording.for_this_rank(Event::Gradients { step, ranges }));
-        self.record_rows_if_suspect(&mut machinery, step, own.means[0], agreed.mean_loss);
-        let decision =
-            Decision { step, updated: !skipped, loss_scale: scale, lr: lr as f32, grad_norm: agreed.grad_norm as f32 };
-        let change =
-            (next_scale != scale).then_some(Event::ScaleChange(ScaleChange { step, from: scale, to: next_scale }));
-        for event in [Some(Event::Decision(decision)), agreed.overflow.clone().map(Event::Overflow), change]
-            .into_iter()
-            .flatten()
-        {
-            self.recording.for_whole_run(event);
-        }
-        self.recording.for_this_rank(Event::Step(Step {
-            step,
-            loss: own.means[0] as f32,
-            ended_us: self.recording.elapsed_us(),
-            duration_us: began.elapsed().as_micros() as u64,
-            phases: stopwatch.read(),
-        }));
-        scope.complete();
-        drop(stopwatch);
-        if step.is_multiple_of(CHECKSUM_INTERVAL) {
-            self.record_checksums();
-        }
-        self.checkpoint_if_due(step)?;
-
-        Ok(StepOutcome {
-            step,
-            loss: own.means[0],
-            mean_loss: agreed.mean_loss,
-            grad_norm: agreed.grad_norm,
-            loss_scale: scale.into(),
-            next_loss_scale: next_scale.into(),
-            skipped,
-            overflow_ranks: agreed
-                .overflow
-                .iter()
-                .flat_map(|overflow| &overflow.ranks)
-                .map(|&rank| rank as usize)
-                .collect(),
-            overflow: agreed.overflow,
-            stop: agreed.stop,
-        })
+        self.made.add(buckets);
+        Ok((own.means, agreed))
     }
 
-    fn passes(
-        &self,
-        machinery: &mut Machinery,
-        world: &Group,
-        step: u64,
-        scale: f32,
-        is_sampled: bool,
-    ) -> Result<Passes> {
-        let count = self.settings.accumulate;
-        let (mut losses, mut logged) = (Vec::new(), BTreeMap::<String, Vec<Tensor>>::new());
-        let mut planned: Option<Rc<Buckets>> = None;
-        for index in 0..count {
-            stopwatch::enter(Phase::Data);
-            let rows = machinery.feed.rows((step - 1) * count + index)?;
-            let (loss, values) = self.forward(&mut machinery.loss, &rows, step, true)?;
-            let buckets = self.plan(machinery, world, &loss)?;
-            if !Rc::ptr_eq(planned.get_or_insert_with(|| buckets.clone()), &buckets) {
-                refuse!(
-                    "a parameter was made or frozen between two batches of step {step}; build the whole model \
-                     before training"
-                );
-            }
-            stopwatch::enter(Phase::Backward);
-            gradients::backward(
-                &self.context,
-                &buckets,
-                &loss.affine(scale.into(), 0.0)?,
-                index == 0,
-                index + 1 == count,
-                is_sampled.then_some(count),
-            )?;
-            losses.push(loss.detach().to_dtype(DType::F64)?.reshape(1)?);
-            values.into_iter().for_each(|(name, value)| logged.entry(name).or_default().push(value));
-        }
-        let mean = |values: &Vec<Tensor>| Tensor::cat(values, 0)?.mean_keepdim(0)?.to_device(&self.context.device);
-        let means = std::iter::once(&losses).chain(logged.values()).map(mean).collect::<Result<Vec<_>>>()?;
-        let buckets = planned.expect("a step has one batch or more");
-        Ok(Passes { buckets, means: Tensor::cat(&means, 0)?, logged_names: logged.into_keys().collect() })
+    #[track_caller]
+    pub(super) fn adasum(&self, buckets: &Buckets) -> Result<()> {
+        let (world, averaged) = (self.world.clone().among_buckets(), self.run.settings.adasum_group);
+        buckets.buckets.iter().try_for_each(|bucket| gradients::adasum(&world, &buckets.gradients_of(bucket), averaged))
     }
 
-    /// The buckets for the parameters as they are now. The first graph of each loss decides their order.
-    fn plan(&self, machinery: &mut Machinery, world: &Group, loss: &Tensor) -> Result<Rc<Buckets>> {
-        // A disagreement may have been that only some ranks wanted a new plan. All saw it, so all plan again.
-        let revision = [self.params.revision(), self.context.disagreements.load(SeqCst)];
-        if let Some((_, buckets)) = machinery.plan.as_ref().filter(|(planned_for, _)| *planned_for == revision) {
-            return Ok(buckets.clone());
+    /// The names of the logged values, and the mean of each over the batches.
+    pub(super) fn take_logged(&self) -> Result<(Vec<String>, Vec<Tensor>)> {
+        let mut logged = BTreeMap::<String, Vec<Tensor>>::new();
+        for log in &self.logs {
+            log.take()?.into_iter().for_each(|(name, value)| logged.entry(name).or_default().push(value));
         }
-        let purpose = "the first step after build, set_loss, freeze or load, which every rank must call";
-        let world = world.clone().among_buckets().on_behalf_of(purpose);
-        check_replicas(&world, &self.params).inspect_err(|_| self.record_checksums())?;
-        let order = gradients::backward_order(loss, &self.params, &self.settings.optional, &world)?;
-        // Made here, so that a shortage of memory cannot stop an update half-way.
-        for parameter in &order {
-            if !self.state.borrow().moments.contains_key(&parameter.name) {
-                let moments = (0..self.settings.optimizer.moments())
-                    .map(|_| parameter.master.zeros_like())
-                    .collect::<Result<_>>()?;
-                self.state.borrow_mut().moments.insert(parameter.name.clone(), moments);
-            }
-        }
-        let buckets = Rc::new(Buckets::new(order, self.settings.bucket_bytes, &self.context.device)?);
-        machinery.plan = Some((revision, buckets.clone()));
-        Ok(buckets)
+        let means = logged.values().map(|values| self.mean_of(values)).collect::<Result<_>>()?;
+        Ok((logged.into_keys().collect(), means))
     }
 
-    fn update(&self, buckets: &Buckets, grad_norm: f64) -> Result<()> {
-        let state = self.state.borrow();
-        let clip = self.settings.clip_norm.map_or(1.0, |limit| (limit / (grad_norm + 1e-6)).min(1.0)) as f32;
-        buckets.slots.iter().try_for_each(|slot| {
-            let parameter = &slot.parameter;
-            let weights =
-                Weights { master: &parameter.master, working: &parameter.working, gradient: &slot.gradient, clip };
-            self.settings.optimizer.apply(&weights, &state.moments[&parameter.name], state.lr, state.updates + 1)
-        })
-    }
-
-    fn record_rows_if_suspect(&self, machinery: &mut Machinery, step: u64, loss: f64, mean_loss: f64) {
-        if !loss.is_finite() || loss > machinery.usual_loss + SUSPECT_JUMP {
-            let batches = (step - 1) * self.settings.accumulate..step * self.settings.accumulate;
-            let rows = batches.flat_map(|batch| machinery.feed.row_numbers(batch)).collect();
-            self.recording.for_this_rank(Event::Rows { step, rows });
-        }
-        if mean_loss.is_finite() {
-            machinery.usual_loss = mean_loss;
-        }
-    }
-
-    /// The store compares the ranks', so this needs no collective. It never fails a step.
-    pub(super) fn record_checksums(&self) {
-        if let Some(Ok(hashes)) = (self.context.world_size() > 1).then(|| self.params.hashes()) {
-            self.recording.for_this_rank(Event::Checksums { step: self.counts().0, hashes });
-        }
-    }
-
-    /// Counts the step, and gives the next one's scale.
-    fn advance(&self, skipped: bool) -> f32 {
-        let mut state = self.state.borrow_mut();
-        state.steps += 1;
-        state.updates += u64::from(!skipped);
-        state.scale = self.settings.loss_scale.after_step(state.scale, skipped);
-        state.scale.scale
+    fn mean_of(&self, values: &[Tensor]) -> Result<Tensor> {
+        Tensor::cat(values, 0)?.mean_keepdim(0)?.to_device(&self.run.context.device)
     }
 }

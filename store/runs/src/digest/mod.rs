@@ -101,6 +101,7 @@ impl Digest {
             Event::Checksums { step, hashes } => self.detectors.take_checksums(rank, step, hashes),
             Event::LossReplaced { after_step } => self.note(after_step, NoteKind::LossReplaced, ""),
             Event::Missing { events } => self.update.facts.push(Fact::Missing(events)),
+            Event::Planned(plan) => self.update.facts.push(Fact::Planned(plan)),
             Event::Placed(placement) => self.update.facts.push(Fact::Placed(rank, placement)),
             Event::Resumed(resumed) => {
                 self.reached = resumed.steps;

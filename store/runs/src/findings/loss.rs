@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use rankbook_events::RankSet;
+use rankbook_events::{RankSet, RunSetup};
 
 use super::ledger::{Handle, Ledger};
 use super::{Finding, Kind};
@@ -21,6 +21,8 @@ const MAX_ROW_BYTES: usize = 400;
 
 #[derive(Default)]
 pub(super) struct Detector {
+    /// Only a loss that is not finite is then a fault.
+    may_rise: bool,
     /// The larger of 1 and the size of the first finite loss.
     pub(super) unit: Option<f32>,
     /// The finite losses of the last steps, the newest last.
@@ -37,6 +39,10 @@ pub(super) struct Detector {
 }
 
 impl Detector {
+    pub(super) fn new(setup: &RunSetup) -> Self {
+        Self { may_rise: setup.by_hand, ..Self::default() }
+    }
+
     pub(super) fn take(&mut self, step: &WholeStep, ledger: &mut Ledger) {
         let mut finite = step.finite_losses();
         self.unit = self.unit.or_else(|| median(&mut finite).map(|first| first.abs().max(1.0)));
@@ -55,7 +61,11 @@ impl Detector {
     }
 
     fn look_for_divergence(&mut self, step: &WholeStep, ledger: &mut Ledger) {
-        let limit = self.lowest.zip(self.unit).map_or(f32::MAX, |(lowest, unit)| lowest + unit / 2.0);
+        let limit = self
+            .lowest
+            .zip(self.unit)
+            .filter(|_| !self.may_rise)
+            .map_or(f32::MAX, |(lowest, unit)| lowest + unit / 2.0);
         let high = step.ranks().filter(|(_, own)| !own.loss.is_finite() || own.loss > limit);
         if high.clone().count() * 2 <= step.ranks().count() {
             (self.rise, self.diverged) = (None, None);
@@ -135,7 +145,7 @@ impl Detector {
         let (earlier, unit) = (self.recent.iter().flatten().copied(), self.unit.unwrap_or(1.0));
         // Nearly always no loss is even that far above the least, which needs no sorting.
         let least = earlier.clone().fold(f32::INFINITY, f32::min);
-        if self.recent.len() < WARM_UP || losses.iter().all(|loss| *loss <= least + unit) {
+        if self.may_rise || self.recent.len() < WARM_UP || losses.iter().all(|loss| *loss <= least + unit) {
             return f32::MAX;
         }
         let mut earlier: Vec<f32> = earlier.collect();

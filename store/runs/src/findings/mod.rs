@@ -114,7 +114,7 @@ impl Detectors {
     pub(crate) fn new(setup: &RunSetup) -> Self {
         Self {
             ledger: Ledger::default(),
-            loss: loss::Detector::default(),
+            loss: loss::Detector::new(setup),
             is_unit_told: false,
             scale_collapse: scale_collapse::Detector::new(setup),
             underflow: underflow::Detector::new(setup),

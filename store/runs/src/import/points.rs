@@ -64,8 +64,15 @@ impl Points {
                 .join("; "));
         }
         let (backend, settings) = (IMPORTED.to_owned(), vec![("source".to_owned(), source.display().to_string())]);
-        let setup =
-            RunSetup { name, ranks: self.ranks, backend, precision: String::new(), scaling: Scaling::Off, settings };
+        let setup = RunSetup {
+            name,
+            ranks: self.ranks,
+            backend,
+            precision: String::new(),
+            scaling: Scaling::Off,
+            by_hand: false,
+            settings,
+        };
         let header = Header { id: RunId::random().to_string(), parent: None, started: chrono::Utc::now(), setup };
         let (mut run, mut repeats) = (Run { state: State::Finished, ..Run::new(header) }, Repeats::default());
         for (name, by_rank) in self.series {

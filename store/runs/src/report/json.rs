@@ -49,6 +49,7 @@ pub fn json(run: &Run) -> Value {
         "scale": { "last": run.scale_after(steps).map(number), "changes": changes.collect::<Value>() },
         "overflows": run.overflows_in(1..=steps),
         "collectives": collectives.collect::<Value>(),
+        "fusion": run.plans_at(steps),
         "findings": findings.collect::<Value>(),
         "placement": (0..run.ranks()).map(|rank| placement(run, rank)).collect::<Value>(),
         "missing_events": run.missing_events(),

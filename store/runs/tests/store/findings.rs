@@ -164,3 +164,12 @@ fn what_the_kernel_witnesses_is_a_hang_or_a_loss_unless_it_is_harmless() {
     check(seen(healthy(), &[100], lost(false)), "rank-lost [2] [100, 100]");
     check(seen(healthy(), &[100], lost(true)), "");
 }
+
+#[test]
+fn the_loss_of_a_hand_written_step_may_rise_but_must_be_finite() {
+    for (loss, expected) in [(90.0, ""), (f32::NAN, "diverged [0, 2] [40, 100]")] {
+        let mut by_hand = losses(40..=100, &[0, 2], loss);
+        by_hand.setup.by_hand = true;
+        check(by_hand, expected);
+    }
+}

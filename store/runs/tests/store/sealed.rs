@@ -39,6 +39,7 @@ fn version_1_opens() {
         "overflows",
         "collectives",
         "placement",
+        "fusion",
     ] {
         assert_eq!(report[key], then[key], "{key}");
     }

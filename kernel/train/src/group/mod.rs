@@ -1,5 +1,9 @@
 //! Collectives on tensors.
 
+mod adjoints;
+mod gathers;
+mod lists;
+
 use std::fmt;
 use std::sync::Arc;
 
@@ -8,6 +12,9 @@ use rankbook_collective::{Call, Op, Reduce};
 use rankbook_events::Lane;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+pub use gathers::{Gather, MiniStepGather};
+pub use lists::Packing;
 
 use crate::context::Context;
 use crate::memory::{InPlace, element_of};
@@ -22,18 +29,25 @@ pub fn world() -> Group {
 /// Ranks that make collective calls together.
 ///
 /// Every member must make the same calls in the same order, with one shape and type. Inputs are never changed, each
-/// call is timed and recorded, and no gradient flows through a result.
+/// call is timed and recorded, and gradients flow through it.
 #[derive(Clone)]
 pub struct Group {
     context: Arc<Context>,
     members: rankbook_collective::Group,
     purpose: &'static str,
     lane: Lane,
+    packing: Option<Packing>,
 }
 
 impl Group {
     pub(crate) fn world_of(context: &Arc<Context>) -> Self {
-        Self { context: context.clone(), members: context.communicator.world().clone(), purpose: "", lane: Lane::Model }
+        Self {
+            context: context.clone(),
+            members: context.communicator.world().clone(),
+            purpose: "",
+            lane: Lane::Model,
+            packing: None,
+        }
     }
 
     /// Names the calls in errors, since the user does not know that rankbook makes them.
@@ -56,21 +70,19 @@ impl Group {
         self.members.size()
     }
 
-    /// Combines the ranks' tensors element by element. Every rank gets the same bits.
+    /// `flat` must be contiguous.
     #[track_caller]
-    pub fn all_reduce(&self, tensor: &Tensor, reduce: Reduce) -> Result<Tensor> {
-        self.run(&self.call(Op::AllReduce(reduce), tensor)?, own_copy(tensor)?)
+    pub(crate) fn all_reduce_in_place(&self, flat: &Tensor, reduce: Reduce) -> Result<()> {
+        self.run(&self.call(Op::AllReduce(reduce), flat)?, flat.clone()).map(drop)
     }
 
-    /// The tensor of the rank `root`.
     #[track_caller]
-    pub fn broadcast(&self, tensor: &Tensor, root: usize) -> Result<Tensor> {
-        self.run(&self.call(Op::Broadcast { root }, tensor)?, own_copy(tensor)?)
+    fn on_a_copy(&self, op: Op, tensor: &Tensor) -> Result<Tensor> {
+        self.run(&self.call(op, tensor)?, own_copy(tensor)?)
     }
 
-    /// The ranks' tensors joined along dimension 0, in rank order.
     #[track_caller]
-    pub fn all_gather(&self, tensor: &Tensor) -> Result<Tensor> {
+    fn gathered(&self, tensor: &Tensor) -> Result<Tensor> {
         let call = self.call(Op::AllGather, tensor)?;
         let mut shape = call.shape.clone();
         shape[0] *= self.size();
@@ -82,18 +94,10 @@ impl Group {
         self.run(&call, whole.to_device(tensor.device())?)
     }
 
-    /// Reduces, cuts dimension 0 into equal blocks, and gives block r to rank r.
-    #[track_caller]
-    pub fn reduce_scatter(&self, tensor: &Tensor, reduce: Reduce) -> Result<Tensor> {
-        let call = self.call(Op::ReduceScatter(reduce), tensor)?;
-        let rows = call.shape[0] / self.size();
-        own_copy(&self.run(&call, own_copy(tensor)?)?.narrow(0, self.rank() * rows, rows)?)
-    }
-
-    /// Cuts dimension 0 into equal blocks. Block j of rank i becomes block i of rank j.
-    #[track_caller]
-    pub fn all_to_all(&self, tensor: &Tensor) -> Result<Tensor> {
-        self.run(&self.call(Op::AllToAll, tensor)?, own_copy(tensor)?)
+    /// This rank's block of dimension 0.
+    fn own_block(&self, whole: &Tensor) -> Result<Tensor> {
+        let rows = whole.dim(0)? / self.size();
+        own_copy(&whole.narrow(0, self.rank() * rows, rows)?)
     }
 
     /// Returns once every rank has called it.
@@ -152,6 +156,7 @@ impl Group {
 
     #[track_caller]
     fn run(&self, call: &Call, whole: Tensor) -> Result<Tensor> {
+        self.context.calls.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
         let mut buffer = InPlace(whole);
         let timing = while_blocked(|| self.context.communicator.run(self.lane, &self.members, call, &mut buffer));
         let result = self.context.settle(timing.map(|timing| (buffer.0, timing)))?;

@@ -1,0 +1,60 @@
+//! One rank's end of a loader, which may work ahead on a thread.
+
+use std::sync::mpsc::{Receiver, sync_channel};
+
+use super::dealer::{Dealer, Rows, Share, transformed};
+use super::loader::Source;
+use super::{Dataset, Loader};
+use crate::{Result, refuse};
+
+pub(crate) struct Feed {
+    loader: Loader,
+    share: Share,
+    dealer: Dealer,
+    /// The number of the batch that the thread gives next. The thread ends when this is dropped.
+    ahead: Option<(u64, Receiver<Result<Rows>>)>,
+}
+
+impl Feed {
+    pub(super) fn new(loader: Loader, share: Share) -> Self {
+        Self { dealer: Dealer::new(loader.clone(), share), loader, share, ahead: None }
+    }
+
+    /// This rank's rows of a global batch. `batch` counts from 0 across epochs.
+    pub(crate) fn rows(&mut self, batch: u64) -> Result<Rows> {
+        if self.loader.prefetch == 0 {
+            return self.dealer.rows(batch);
+        }
+        let ready = self.ahead.take().filter(|(next, _)| *next == batch).map(|(_, ready)| ready).unwrap_or_else(|| {
+            let ((sender, ready), mut dealer) =
+                (sync_channel(self.loader.prefetch - 1), Dealer::new(self.loader.clone(), self.share));
+            std::thread::spawn(move || (batch..).try_for_each(|batch| sender.send(dealer.rows(batch)).ok()));
+            ready
+        });
+        let Ok(rows) = ready.recv() else { refuse!("the loader's thread panicked; leave out .prefetch to see where") };
+        rows.inspect(|_| self.ahead = Some((batch + 1, ready)))
+    }
+
+    pub(crate) fn for_evaluation(&self, rows: Dataset) -> Result<Dataset> {
+        transformed(&self.loader, rows, |_, _| None)
+    }
+
+    pub(crate) fn rows_per_rank(&self) -> usize {
+        self.share.local
+    }
+
+    /// A stream's is not known.
+    pub(crate) fn batches_per_epoch(&self) -> Option<u64> {
+        let Source::InMemory(dataset) = &self.loader.source else { return None };
+        Some((dataset.len() / self.share.global()) as u64)
+    }
+
+    pub(crate) fn settings(&self) -> [(&'static str, String); 3] {
+        let (rows, buffer) = match &self.loader.source {
+            Source::InMemory(dataset) => (dataset.len().to_string(), String::new()),
+            Source::Stream(_) => ("a stream".to_owned(), format!(", buffer {}", self.loader.buffer)),
+        };
+        let shuffle = self.loader.shuffle.map_or("no".to_owned(), |seed| format!("seed {seed}{buffer}"));
+        [("rows", rows), ("global_batch", self.share.global().to_string()), ("shuffle", shuffle)]
+    }
+}

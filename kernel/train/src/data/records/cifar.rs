@@ -1,0 +1,33 @@
+use std::path::Path;
+
+use candle_core::DType;
+
+use super::file::{DataFile, in_order};
+use super::{Column, Records, reader};
+use crate::Result;
+
+const IMAGE: [usize; 3] = [3, 32, 32];
+
+impl Records {
+    /// CIFAR-10's binary files, such as `data_batch_1.bin`: `x` is u8 `[3, 32, 32]`, and `y` is u32.
+    pub fn cifar10(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
+        let columns = vec![Column::new("x", DType::U8, &IMAGE), Column::new("y", DType::U32, &[])];
+        Ok(Self::of_files(columns, in_order(paths)?, |path| {
+            let mut file = DataFile::open(path)?;
+            if file.is_at_its_end()? {
+                return Err(file.fault("it is empty"));
+            }
+            Ok(reader(move || {
+                if file.is_at_its_end()? {
+                    return Ok(None);
+                }
+                let record = file.exactly(1 + IMAGE.iter().product::<usize>(), "an image")?;
+                if record[0] > 9 {
+                    let help = "help: use CIFAR-10's binary version, and not its Python one or CIFAR-100";
+                    return Err(file.fault(format!("the label is {}, but it must be from 0 to 9\n{help}", record[0])));
+                }
+                Ok(Some([&record[1..], &u32::from(record[0]).to_le_bytes()].concat()))
+            }))
+        }))
+    }
+}

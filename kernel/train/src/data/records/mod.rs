@@ -1,0 +1,141 @@
+//! Readers of data files.
+//!
+//! Invariant: a file that is short, damaged or of another kind is an error that names it and the place.
+
+mod arrays;
+mod cifar;
+mod file;
+mod table;
+mod text;
+mod tfrecord;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Tensor};
+
+pub use table::Table;
+
+use super::Dataset;
+use crate::{Result, memory, refuse};
+
+/// Each item is a row: the little-endian bytes of its columns, one after another.
+pub(super) type Reader = Box<dyn Iterator<Item = Result<Vec<u8>>> + Send>;
+
+/// Rows that are read when they are wanted: all at once by `read`, or as they come by `Loader::stream`.
+///
+/// Several files are read in order of name, and any may be compressed with gzip.
+#[derive(Clone)]
+pub struct Records {
+    columns: Vec<Column>,
+    open: Arc<dyn Fn() -> Result<Reader> + Send + Sync>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Column {
+    name: String,
+    dtype: DType,
+    /// Of one row.
+    shape: Vec<usize>,
+}
+
+impl Column {
+    fn new(name: &str, dtype: DType, shape: &[usize]) -> Self {
+        Self { name: name.to_owned(), dtype, shape: shape.to_vec() }
+    }
+
+    fn bytes(&self) -> usize {
+        self.shape.iter().fold(self.dtype.size_in_bytes(), |bytes, size| bytes.saturating_mul(*size))
+    }
+}
+
+impl Records {
+    /// A source of your own. `open` begins an epoch, and gives its rows in pieces that all have the same columns.
+    pub fn from_pieces<Pieces: Iterator<Item = Result<Dataset>> + Send + 'static>(
+        open: impl Fn() -> Result<Pieces> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let columns_of = |piece: &Dataset| -> Vec<Column> {
+            piece.names().iter().map(|name| Column::new(name, piece[name].dtype(), &piece[name].dims()[1..])).collect()
+        };
+        let Some(first) = open()?.next() else { refuse!("Records: the source has no pieces") };
+        let columns = columns_of(&first?);
+        let expected = columns.clone();
+        let split = move |piece: Result<Dataset>| {
+            let piece = piece?;
+            if columns_of(&piece) != expected {
+                refuse!("Records: a piece is {piece:?}, but its columns must be those of the first");
+            }
+            let mut rows = vec![Vec::new(); piece.len()];
+            for column in expected.iter().filter(|column| column.bytes() > 0) {
+                memory::read(&piece[&column.name].to_device(&Device::Cpu)?, |bytes: &[u8]| {
+                    rows.iter_mut().zip(bytes.chunks(column.bytes())).for_each(|(row, own)| row.extend(own));
+                })?;
+            }
+            Ok(rows)
+        };
+        Ok(Self::new(columns, move || Ok(Box::new(open()?.map(split.clone()).flat_map(each_row)))))
+    }
+
+    /// All the rows, in memory.
+    pub fn read(&self) -> Result<Dataset> {
+        self.assemble(self.open()?)
+    }
+
+    fn new(columns: Vec<Column>, open: impl Fn() -> Result<Reader> + Send + Sync + 'static) -> Self {
+        Self { columns, open: Arc::new(open) }
+    }
+
+    fn of_files(
+        columns: Vec<Column>,
+        paths: Vec<PathBuf>,
+        open: impl Fn(&Path) -> Result<Reader> + Clone + Send + Sync + 'static,
+    ) -> Self {
+        Self::new(columns, move || {
+            let open = open.clone();
+            let of_file = move |path: PathBuf| open(&path).unwrap_or_else(|error| Box::new([Err(error)].into_iter()));
+            Ok(Box::new(paths.clone().into_iter().flat_map(of_file)))
+        })
+    }
+
+    pub(super) fn open(&self) -> Result<Reader> {
+        (self.open)()
+    }
+
+    pub(super) fn names(&self) -> Vec<String> {
+        self.columns.iter().map(|column| column.name.clone()).collect()
+    }
+
+    pub(super) fn assemble(&self, rows: impl Iterator<Item = Result<Vec<u8>>>) -> Result<Dataset> {
+        let (mut by_column, mut count) = (vec![Vec::new(); self.columns.len()], 0);
+        for row in rows {
+            let mut rest = &row?[..];
+            for (column, bytes) in self.columns.iter().zip(&mut by_column) {
+                bytes.extend_from_slice(rest.split_off(..column.bytes()).expect("a reader gives whole rows"));
+            }
+            count += 1;
+        }
+        let tensor = |(column, bytes): (&Column, Vec<u8>)| {
+            let shape = [&[count], &column.shape[..]].concat();
+            let tensor = Tensor::zeros(shape, column.dtype, &Device::Cpu)?;
+            memory::write(&tensor, |own: &mut [u8]| own.copy_from_slice(&bytes))?;
+            Ok((column.name.clone(), tensor))
+        };
+        Dataset::new(self.columns.iter().zip(by_column).map(tensor).collect::<Result<Vec<_>>>()?)
+    }
+}
+
+impl fmt::Debug for Records {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let columns = self.columns.iter().map(|it| format!("{}: {} {:?}", it.name, it.dtype.as_str(), it.shape));
+        write!(f, "Records({})", columns.collect::<Vec<_>>().join(", "))
+    }
+}
+
+fn each_row(rows: Result<Vec<Vec<u8>>>) -> Vec<Result<Vec<u8>>> {
+    rows.map_or_else(|error| vec![Err(error)], |rows| rows.into_iter().map(Ok).collect())
+}
+
+fn reader(mut next: impl FnMut() -> Result<Option<Vec<u8>>> + Send + 'static) -> Reader {
+    Box::new(std::iter::from_fn(move || next().transpose()))
+}

@@ -1,0 +1,129 @@
+//! TFRecord files of `tf.train.Example`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use candle_core::DType;
+use prost::{Message, Oneof};
+
+use super::file::{DataFile, in_order};
+use super::{Column, Records, reader};
+use crate::{Result, refuse};
+
+#[derive(Clone, PartialEq, Message)]
+struct Example {
+    #[prost(message, optional, tag = "1")]
+    features: Option<Features>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Features {
+    #[prost(btree_map = "string, message", tag = "1")]
+    by_name: BTreeMap<String, Feature>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Feature {
+    #[prost(oneof = "List", tags = "1, 2, 3")]
+    list: Option<List>,
+}
+
+#[derive(Clone, PartialEq, Oneof)]
+enum List {
+    #[prost(message, tag = "1")]
+    Bytes(Bytes),
+    #[prost(message, tag = "2")]
+    Floats(Floats),
+    #[prost(message, tag = "3")]
+    Integers(Integers),
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Bytes {
+    #[prost(bytes = "vec", repeated, tag = "1")]
+    values: Vec<Vec<u8>>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Floats {
+    #[prost(float, repeated, tag = "1")]
+    values: Vec<f32>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Integers {
+    #[prost(int64, repeated, tag = "1")]
+    values: Vec<i64>,
+}
+
+impl Records {
+    /// The named features, each with the shape of one row, as f32, i64 or u8. A record may hold several rows.
+    pub fn tfrecord(paths: impl IntoIterator<Item = impl AsRef<Path>>, features: &[(&str, &[usize])]) -> Result<Self> {
+        if features.is_empty() || features.iter().any(|(_, shape)| shape.contains(&0)) {
+            refuse!("Records::tfrecord: the features are {features:?}, but there must be some, with sizes above 0");
+        }
+        let paths = in_order(paths)?;
+        let mut file = DataFile::open(&paths[0])?;
+        let Some(first) = next_example(&mut file)? else { return Err(file.fault("it is empty")) };
+        let column = |(name, shape): &(&str, &[usize])| Ok(Column::new(name, values(&first, name, &file)?.0, shape));
+        let columns = features.iter().map(column).collect::<Result<Vec<_>>>()?;
+        let wanted = columns.clone();
+        Ok(Self::of_files(columns, paths, move |path| {
+            let (mut file, wanted, mut rows) = (DataFile::open(path)?, wanted.clone(), Vec::new());
+            Ok(reader(move || {
+                while rows.is_empty()
+                    && let Some(example) = next_example(&mut file)?
+                {
+                    rows = rows_of(&example, &wanted, &file)?;
+                    rows.reverse();
+                }
+                Ok(rows.pop())
+            }))
+        }))
+    }
+}
+
+fn next_example(file: &mut DataFile) -> Result<Option<Features>> {
+    if file.is_at_its_end()? {
+        return Ok(None);
+    }
+    let mut checked = |length: usize| {
+        let mut bytes = file.exactly(length.saturating_add(4), "a record")?;
+        let sum = bytes.split_off(length);
+        match sum == crc32c::crc32c(&bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes() {
+            true => Ok(bytes),
+            false => Err(file.fault("a record does not match its checksum, so it is damaged or no TFRecord")),
+        }
+    };
+    let length = checked(8)?.iter().rev().fold(0, |length, byte| length << 8 | usize::from(*byte));
+    let example = Example::decode(&checked(length)?[..]).map_err(|_| file.fault("a record is no tf.train.Example"))?;
+    Ok(Some(example.features.unwrap_or_default()))
+}
+
+fn values(example: &Features, name: &str, file: &DataFile) -> Result<(DType, Vec<u8>)> {
+    match example.by_name.get(name).and_then(|feature| feature.list.as_ref()) {
+        Some(List::Bytes(list)) => Ok((DType::U8, list.values.concat())),
+        Some(List::Floats(list)) => Ok((DType::F32, bytemuck::cast_slice(&list.values).to_vec())),
+        Some(List::Integers(list)) => Ok((DType::I64, bytemuck::cast_slice(&list.values).to_vec())),
+        None => {
+            Err(file
+                .fault(format!("a record has no {name:?}; it has {}", crate::params::in_brief(example.by_name.keys()))))
+        }
+    }
+}
+
+fn rows_of(example: &Features, columns: &[Column], file: &DataFile) -> Result<Vec<Vec<u8>>> {
+    let mut rows: Option<Vec<Vec<u8>>> = None;
+    for column in columns {
+        let (dtype, bytes) = values(example, &column.name, file)?;
+        let rows = rows.get_or_insert_with(|| vec![Vec::new(); (bytes.len() / column.bytes()).max(1)]);
+        if dtype != column.dtype || bytes.len() != rows.len() * column.bytes() {
+            let (found, count) = (dtype.as_str(), bytes.len() / dtype.size_in_bytes());
+            let (Column { name, dtype, shape }, rows) = (column, rows.len());
+            return Err(file
+                .fault(format!("{name:?} has {count} {found}, where {rows} × {} {shape:?} are due", dtype.as_str())));
+        }
+        rows.iter_mut().zip(bytes.chunks(column.bytes())).for_each(|(row, own)| row.extend(own));
+    }
+    Ok(rows.unwrap_or_default())
+}

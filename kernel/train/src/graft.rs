@@ -1,0 +1,86 @@
+//! Gives a value that was computed outside candle's graph a backward function.
+
+use std::sync::Mutex;
+
+use candle_core::backend::BackendStorage;
+use candle_core::{CpuStorage, CudaStorage, CustomOp3, Error, Layout, Shape, Storage, Tensor};
+
+use crate::{Result, lock};
+
+/// `backward` is given the result and its gradient, and gives each input's gradient. `None` stands for zeros. There
+/// may be up to three inputs.
+pub(crate) fn graft<const N: usize>(
+    inputs: [&Tensor; N],
+    value: Tensor,
+    backward: impl Fn(&Tensor, &Tensor) -> Result<[Option<Tensor>; N]> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    if !value.dtype().is_float() || !inputs.iter().any(|input| input.track_op()) {
+        return Ok(value);
+    }
+    let starts_its_storage = value.is_contiguous() && value.layout().start_offset() == 0;
+    let value = if starts_its_storage { value } else { value.force_contiguous()? };
+    let (constant, graft) = (inputs[0].detach(), Graft::<N, _> { value: Mutex::new(Some(value)), backward });
+    let [first, second, third] = [0, 1, 2].map(|index| inputs.get(index).copied().unwrap_or(&constant));
+    first.apply_op3(second, third, graft)
+}
+
+struct Graft<const N: usize, F> {
+    value: Mutex<Option<Tensor>>,
+    backward: F,
+}
+
+impl<const N: usize, F> Graft<N, F> {
+    fn take<S>(&self, copy: impl FnOnce(&Storage, &Layout) -> Option<Result<S>>) -> Result<(S, Shape)> {
+        let value = lock(&self.value).take().ok_or_else(|| Error::msg("an operation ran twice"))?;
+        let (storage, layout) = value.storage_and_layout();
+        let storage = copy(&storage, layout).ok_or_else(|| Error::msg("a result is not on its inputs' device"))??;
+        Ok((storage, value.shape().clone()))
+    }
+}
+
+impl<const N: usize, F: Fn(&Tensor, &Tensor) -> Result<[Option<Tensor>; N]>> CustomOp3 for Graft<N, F> {
+    fn name(&self) -> &'static str {
+        "rankbook-graft"
+    }
+
+    fn cpu_fwd(
+        &self,
+        _: &CpuStorage,
+        _: &Layout,
+        _: &CpuStorage,
+        _: &Layout,
+        _: &CpuStorage,
+        _: &Layout,
+    ) -> Result<(CpuStorage, Shape)> {
+        self.take(|storage, layout| if let Storage::Cpu(own) = storage { Some(own.try_clone(layout)) } else { None })
+    }
+
+    fn cuda_fwd(
+        &self,
+        _: &CudaStorage,
+        _: &Layout,
+        _: &CudaStorage,
+        _: &Layout,
+        _: &CudaStorage,
+        _: &Layout,
+    ) -> Result<(CudaStorage, Shape)> {
+        self.take(|storage, layout| if let Storage::Cuda(own) = storage { Some(own.try_clone(layout)) } else { None })
+    }
+
+    fn bwd(
+        &self,
+        first: &Tensor,
+        second: &Tensor,
+        third: &Tensor,
+        result: &Tensor,
+        gradient: &Tensor,
+    ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
+        let mut gradients = (self.backward)(&result.detach(), gradient)?.into_iter();
+        // candle panics at a node of its graph that has been given no gradient.
+        let mut of = |input: &Tensor| {
+            let found = gradients.next().flatten().map(|found| found.to_dtype(input.dtype()));
+            input.track_op().then(|| found.unwrap_or_else(|| input.zeros_like())).transpose()
+        };
+        Ok((of(first)?, of(second)?, of(third)?))
+    }
+}

@@ -1,0 +1,34 @@
+use candle_core::{D, Tensor};
+
+use super::wide;
+use crate::graft::graft;
+use crate::random::draw_uniform;
+use crate::{Result, ambient, refuse};
+
+/// candle's own turns NaN into 0, which hides a bad input from the loss.
+pub fn relu(x: &Tensor) -> Result<Tensor> {
+    x.le(0.0)?.where_cond(&x.zeros_like()?, x)
+}
+
+/// Over the last dimension.
+pub fn softmax(x: &Tensor) -> Result<Tensor> {
+    let exact = wide(x)?;
+    let value = candle_nn::ops::softmax_last_dim(&exact.detach().contiguous()?)?;
+    let shares = graft([&exact], value, |shares, gradient| {
+        let weighted = (gradient * shares)?;
+        Ok([Some((&weighted - shares.broadcast_mul(&weighted.sum_keepdim(D::Minus1)?)?)?)])
+    });
+    shares?.to_dtype(x.dtype())
+}
+
+/// In a training step it zeroes this share of the elements, and scales the rest up. Elsewhere it changes nothing.
+pub fn dropout(x: &Tensor, share: f64) -> Result<Tensor> {
+    if !(0.0..1.0).contains(&share) {
+        refuse!("dropout: the share is {share}, but it must be at least 0 and below 1");
+    }
+    if ambient::is_training() && share > 0.0 { drop_out(x, share) } else { Ok(x.clone()) }
+}
+
+pub(crate) fn drop_out(x: &Tensor, share: f64) -> Result<Tensor> {
+    x * (draw_uniform(x.shape().clone(), x.device())?.ge(share)?.to_dtype(x.dtype())? / (1.0 - share))?
+}

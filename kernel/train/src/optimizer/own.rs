@@ -1,0 +1,60 @@
+use candle_core::{DType, Tensor};
+
+use super::{Rule, check_not_negative};
+use crate::kernels::{self, Weights};
+use crate::{Result, refuse};
+
+/// An update rule of your own. The trainer keeps its state, so that it is saved, resumed and sharded like any other.
+///
+/// Its `Debug` form is recorded, and must be the same on every rank.
+pub trait Optimizer: std::fmt::Debug + 'static {
+    /// The learning rate before any schedule.
+    fn lr(&self) -> f64;
+
+    /// How many tensors of state each parameter has. They start at zero.
+    fn state_tensors(&self) -> usize;
+
+    /// Gives a parameter's new weights, and may replace its state. All are f32, in the parameter's shape.
+    ///
+    /// `gradient` is unscaled and clipped, `lr` is scheduled, and `update` counts from 1.
+    fn update(&self, weight: &Tensor, gradient: &Tensor, state: &mut [Tensor], lr: f64, update: u64) -> Result<Tensor>;
+}
+
+impl<T: Optimizer> Rule for T {
+    fn kind(&self) -> String {
+        let name = std::any::type_name::<T>().split('<').next().and_then(|path| path.rsplit("::").next());
+        format!("{} with {} tensors of state", name.unwrap_or_default(), self.state_tensors())
+    }
+
+    fn check(&self) -> Result<()> {
+        check_not_negative(&self.kind(), &[("lr", self.lr())])
+    }
+
+    fn initial_lr(&self) -> f64 {
+        self.lr()
+    }
+
+    fn moments(&self) -> usize {
+        self.state_tensors()
+    }
+
+    fn apply(&self, weights: &Weights<'_>, moments: &[Tensor], lr: f64, update: u64) -> Result<()> {
+        // Copies, since what comes back may be what was given.
+        let shaped = |flat: &Tensor| flat.copy()?.reshape(weights.shape);
+        let mut state = moments.iter().map(shaped).collect::<Result<Vec<_>>>()?;
+        let gradient = (weights.gradient * f64::from(weights.clip))?.reshape(weights.shape)?;
+        let weight = self.update(&shaped(weights.master)?, &gradient, &mut state, lr, update)?;
+        for (kept, new) in moments.iter().zip(&state).chain([(weights.master, &weight)]) {
+            if (new.dims(), new.dtype()) != (weights.shape, DType::F32) {
+                let (dtype, shape) = (new.dtype().as_str(), weights.shape);
+                refuse!("{self:?} gave {dtype} {:?}, but weights and state must stay f32 {shape:?}", new.dims());
+            }
+            kept.slice_set(&new.flatten_all()?.contiguous()?, 0, 0)?;
+        }
+        kernels::round(weights.master, weights.working)
+    }
+
+    fn can_fail(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,73 @@
+use crate::{Result, refuse};
+
+/// A factor on the learning rate. It counts an optimizer's updates, so a skipped step does not move it.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Schedule {
+    decay: Decay,
+    warm_up: u64,
+    floor: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Decay {
+    None,
+    Cosine { until: u64 },
+    Polynomial { until: u64, power: f64 },
+}
+
+impl Schedule {
+    /// Always 1, after any warm-up.
+    pub fn constant() -> Self {
+        Self { decay: Decay::None, warm_up: 0, floor: 0.0 }
+    }
+
+    /// Falls along half a cosine, from the end of the warm-up until this many updates in all.
+    pub fn cosine(updates: u64) -> Self {
+        Self { decay: Decay::Cosine { until: updates }, ..Self::constant() }
+    }
+
+    /// Falls as the share that is left, to this power. A power of 1 is a straight line.
+    pub fn polynomial(updates: u64, power: f64) -> Self {
+        Self { decay: Decay::Polynomial { until: updates, power }, ..Self::constant() }
+    }
+
+    /// First rises in a straight line from 0, over this many updates.
+    pub fn warm_up(self, updates: u64) -> Self {
+        Self { warm_up: updates, ..self }
+    }
+
+    /// The factor at which the fall ends, and stays. The default is 0.
+    pub fn floor(self, floor: f64) -> Self {
+        Self { floor, ..self }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        match self.decay {
+            _ if !(0.0..=1.0).contains(&self.floor) => {
+                refuse!("Schedule: floor is {}, but it must be from 0 to 1", self.floor)
+            }
+            Decay::Cosine { until } | Decay::Polynomial { until, .. } if until <= self.warm_up => {
+                refuse!("Schedule: updates is {until}, but it must be above the warm-up, {}", self.warm_up)
+            }
+            Decay::Polynomial { power, .. } if !(power > 0.0 && power.is_finite()) => {
+                refuse!("Schedule: power is {power}, but it must be finite and above 0")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// For the update that follows this many.
+    pub(crate) fn factor(&self, updates: u64) -> f64 {
+        if updates < self.warm_up {
+            return updates as f64 / self.warm_up as f64;
+        }
+        let done = |until: u64| (updates.min(until) - self.warm_up) as f64 / (until - self.warm_up) as f64;
+        let height = match self.decay {
+            Decay::None => return 1.0,
+            Decay::Cosine { until } => (1.0 + (std::f64::consts::PI * done(until)).cos()) / 2.0,
+            Decay::Polynomial { until, power } => (1.0 - done(until)).powf(power),
+        };
+        self.floor + (1.0 - self.floor) * height
+    }
+}

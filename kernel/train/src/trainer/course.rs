@@ -1,0 +1,212 @@
+//! The course of a step, from its first batch to its record.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
+
+use candle_core::{DType, Device, Tensor};
+use rankbook_collective::Reduce;
+use rankbook_events::{Decision, Event, Phase, ScaleChange};
+
+use super::groups::Target;
+use super::{Loss, Machinery, Run, Step, StepOutcome, as_scalar};
+use crate::params::{Kind, Parameter};
+use crate::stopwatch::{self, Stopwatch};
+use crate::{Result, ambient, mended, refuse};
+
+const CHECKSUM_INTERVAL: u64 = 100;
+/// Half of the least jump that the store calls a bad batch.
+const SUSPECT_JUMP: f64 = 0.5;
+
+/// How a step has ended, on every rank alike but for the own figures.
+struct Ending {
+    /// This rank's loss, and then its logged values.
+    means: Vec<f64>,
+    logged_names: Vec<String>,
+    mean_loss: f64,
+    stop: bool,
+    buffers: Vec<(Parameter, Tensor)>,
+}
+
+impl Run {
+    #[track_caller]
+    pub(super) fn step(&self) -> Result<StepOutcome> {
+        let mut machinery = self.machinery("step")?;
+        let Machinery { loss, by_hand, work } = &mut *machinery;
+        self.check_not_torn()?;
+        let (began, stopwatch, _graph) = (Instant::now(), Stopwatch::start(), mended::Graph::recorded(true));
+        let number = self.counts().0 + 1;
+        let scope = self.recording.enter(Some(number));
+        work.timed.clear();
+        let mut step = Step::begin(self, work, number);
+        let ending = match (by_hand, loss) {
+            (Some(by_hand), _) => {
+                stopwatch::enter(Phase::Forward);
+                by_hand(&mut step).and_then(|loss| step.end_by_hand(&loss))
+            }
+            (None, Some(loss)) => step.take_standard(loss),
+            (None, None) => unreachable!("a trainer has a loss or a step"),
+        };
+        let ending = ending?;
+        let outcome = step.commit(&ending)?;
+        let torn = step.record(ending, &outcome);
+        self.recording.for_this_rank(Event::Step(rankbook_events::Step {
+            step: number,
+            loss: outcome.loss as f32,
+            ended_us: self.recording.elapsed_us(),
+            duration_us: began.elapsed().as_micros() as u64,
+            phases: stopwatch.read(),
+        }));
+        scope.complete();
+        drop(stopwatch);
+        torn?;
+        if number.is_multiple_of(CHECKSUM_INTERVAL) {
+            self.record_checksums();
+        }
+        self.checkpoint_if_due(number)?;
+        Ok(outcome)
+    }
+
+    /// The store compares the ranks', so this needs no collective. It never fails a step.
+    pub(super) fn record_checksums(&self) {
+        if let Some(Ok(hashes)) = (self.context.world_size() > 1).then(|| self.params.hashes()) {
+            self.recording.for_this_rank(Event::Checksums { step: self.counts().0, hashes });
+        }
+    }
+}
+
+impl Step<'_> {
+    #[track_caller]
+    fn take_standard(&mut self, loss: &mut Loss) -> Result<Ending> {
+        let batches = self.run.settings.accumulate;
+        for taken in 1..=batches {
+            let value = loss(&self.batch()?)?;
+            self.backward(Target::All, &value, taken == batches)?;
+        }
+        let ((logged_names, logged), buffers) = (self.take_logged()?, self.average_buffers()?);
+        let (means, agreed) = self.settle(Target::All, logged)?;
+        if self.undo.is_some() {
+            self.close(means[0])?;
+        }
+        Ok(Ending { means, logged_names, mean_loss: agreed.mean_loss, stop: agreed.stop, buffers })
+    }
+
+    #[track_caller]
+    fn end_by_hand(&mut self, loss: &Tensor) -> Result<Ending> {
+        if let Some(target) = self.pending.keys().next() {
+            let name = self.run.settings.name_of(*target);
+            refuse!(
+                "the step accumulated a gradient for {name:?} that it never used; end with step.minimize({name:?}, &loss)"
+            );
+        }
+        stopwatch::enter(Phase::Update);
+        let ((logged_names, logged), buffers) = (self.take_logged()?, self.average_buffers()?);
+        let loss = as_scalar(&loss.detach())?.to_dtype(DType::F64)?.reshape(1)?.to_device(&self.run.context.device)?;
+        let means = Tensor::cat(&[vec![loss], logged].concat(), 0)?;
+        self.run.context.wait_for_device()?;
+        let means = means.to_vec1::<f64>()?;
+        let (mean_loss, stop) = self.close(means[0])?;
+        Ok(Ending { means, logged_names, mean_loss, stop, buffers })
+    }
+
+    /// Until every rank has come this far, the step can be undone. It gives the mean loss, and whether to stop.
+    #[track_caller]
+    fn close(&self, loss: f64) -> Result<(f64, bool)> {
+        let own = Tensor::new(&[loss, f64::from(self.run.context.wants_stop())], &Device::Cpu)?;
+        let sums = self.world.all_reduce(&own, Reduce::Sum)?.to_vec1::<f64>()?;
+        Ok((sums[0] / self.world.size() as f64, sums[1] > 0.0))
+    }
+
+    /// Each buffer with its new value. It is the change that is averaged, so that no change leaves every bit.
+    #[track_caller]
+    fn average_buffers(&self) -> Result<Vec<(Parameter, Tensor)>> {
+        let buffers = self.run.params.of_kind(Kind::Buffer);
+        if buffers.is_empty() {
+            return Ok(Vec::new());
+        }
+        let change = |buffer: &Parameter| match ambient::staged(&buffer.node) {
+            Some(value) => value.flatten_all()? - &buffer.master,
+            None => buffer.master.zeros_like(),
+        };
+        let changes = Tensor::cat(&buffers.iter().map(change).collect::<Result<Vec<_>>>()?, 0)?;
+        let changes = self.world.all_reduce(&changes, Reduce::Mean)?;
+        // A statistic that is not finite would stay so for good.
+        let (changes, mut end) = (changes.abs()?.le(f32::MAX)?.where_cond(&changes, &changes.zeros_like()?)?, 0);
+        let changed = |buffer: Parameter| {
+            end += buffer.master.elem_count();
+            let value =
+                (&buffer.master + changes.narrow(0, end - buffer.master.elem_count(), buffer.master.elem_count())?)?;
+            Ok((buffer, value))
+        };
+        buffers.into_iter().map(changed).collect()
+    }
+
+    fn commit(&mut self, ending: &Ending) -> Result<StepOutcome> {
+        let (run, skipped) = (self.run, self.found.overflow.is_some());
+        if skipped {
+            drop(self.undo.take());
+            run.context.spoiled_steps.fetch_add(1, SeqCst);
+        } else {
+            self.undo.take().into_iter().for_each(|undo| undo.forget());
+            ending.buffers.iter().try_for_each(|(buffer, value)| buffer.set(value))?;
+        }
+        for (target, ready) in std::mem::take(&mut self.work.timed) {
+            self.work
+                .plans
+                .get_mut(&target)
+                .and_then(|plan| plan.tuner.as_mut())
+                .into_iter()
+                .for_each(|it| it.add(ready.clone()));
+        }
+        let lr = run.settings.scheduled_lr(&run.state.borrow().optimizers[0], 0);
+        let mut state = run.state.borrow_mut();
+        (state.steps, state.batches) = (self.number, state.batches + self.rows.len() as u64);
+        state.updates += u64::from(!skipped);
+        state
+            .optimizers
+            .iter_mut()
+            .zip(&self.updates)
+            .for_each(|(own, more)| own.updates += more * u64::from(!skipped));
+        state.scale = run.settings.loss_scale.after_step(state.scale, skipped);
+        let overflow = self.found.overflow.take();
+        Ok(StepOutcome {
+            step: self.number,
+            loss: ending.means[0],
+            mean_loss: ending.mean_loss,
+            grad_norm: self.found.squares.sqrt(),
+            lr,
+            loss_scale: self.scale.into(),
+            next_loss_scale: state.scale.scale.into(),
+            skipped,
+            overflow_ranks: overflow.iter().flat_map(|it| &it.ranks).map(|&rank| rank as usize).collect(),
+            overflow,
+            stop: ending.stop,
+        })
+    }
+
+    /// Gives the error of a step that stands though it did not reach every rank.
+    fn record(self, ending: Ending, outcome: &StepOutcome) -> Result<()> {
+        let (recording, step, mut events) = (&self.run.recording, self.number, Vec::new());
+        let logged = ending.logged_names.into_iter().zip(&ending.means[1..]);
+        events.extend(logged.map(|(name, &value)| Event::Logged { step, name, value: value as f32 }));
+        events.extend(
+            Some(self.found.ranges).filter(|it| !it.is_empty()).map(|ranges| Event::Gradients { step, ranges }),
+        );
+        if !self.rows.is_empty() && (!outcome.loss.is_finite() || outcome.loss > self.work.usual_loss + SUSPECT_JUMP) {
+            events.push(Event::Rows { step, rows: self.rows.concat() });
+        }
+        if outcome.mean_loss.is_finite() {
+            self.work.usual_loss = outcome.mean_loss;
+        }
+        events.into_iter().for_each(|event| recording.for_this_rank(event));
+
+        let (from, to, grad_norm) = (self.scale, outcome.next_loss_scale as f32, outcome.grad_norm as f32);
+        let decision = Decision { step, updated: !outcome.skipped, loss_scale: from, lr: outcome.lr as f32, grad_norm };
+        recording.for_whole_run(Event::Decision(decision));
+        outcome.overflow.iter().for_each(|overflow| recording.for_whole_run(Event::Overflow(overflow.clone())));
+        if from != to {
+            recording.for_whole_run(Event::ScaleChange(ScaleChange { step, from, to }));
+        }
+        self.run.is_torn.set(self.found.torn_by.is_some());
+        self.found.torn_by.map_or(Ok(()), Err)
+    }
+}

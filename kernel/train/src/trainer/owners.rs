@@ -1,0 +1,112 @@
+//! Which rank holds a parameter's optimizer state, and moving state and weights from there.
+
+use std::collections::BTreeMap;
+
+use candle_core::{DType, Tensor};
+
+use super::{Run, Trainer};
+use crate::gradients::DEFAULT_BUCKET_BYTES;
+use crate::group::Group;
+use crate::params::{Kind, Parameter};
+use crate::recovery::is_replaying;
+use crate::{Result, refuse};
+
+impl Trainer {
+    /// With `shard_updates`, makes each weight on every rank its owner's. Every rank must call it.
+    #[track_caller]
+    pub fn broadcast_from_owners(&self) -> Result<()> {
+        let _not_in_the_loss = self.0.machinery("broadcast_from_owners")?;
+        if is_replaying() { Ok(()) } else { self.0.broadcast_from_owners() }
+    }
+}
+
+impl Run {
+    /// Empty unless updates are sharded.
+    pub(super) fn owners(&self) -> BTreeMap<String, usize> {
+        if !self.settings.shards_updates || self.context.world_size() == 1 {
+            return BTreeMap::new();
+        }
+        let (mut parameters, mut owned) = (self.params.of_kind(Kind::Trained), vec![0; self.context.world_size()]);
+        parameters.sort_by_key(|parameter| std::cmp::Reverse(parameter.master.elem_count()));
+        let give = |parameter: Parameter| {
+            let poorest = (0..owned.len()).min_by_key(|&rank| owned[rank]).unwrap_or(0);
+            owned[poorest] += parameter.master.elem_count();
+            (parameter.name, poorest)
+        };
+        parameters.into_iter().map(give).collect()
+    }
+
+    #[track_caller]
+    fn broadcast_from_owners(&self) -> Result<()> {
+        let (parameters, owners) = (self.params.all(), self.owners());
+        self.broadcast_owned(
+            parameters.iter().filter_map(|parameter| Some((parameter, *owners.get(&parameter.name)?))),
+        )?;
+        self.is_torn.set(false);
+        Ok(())
+    }
+
+    pub(super) fn check_not_torn(&self) -> Result<()> {
+        if self.is_torn.get() {
+            refuse!(
+                "the last step's weights have not all come from their owners\n\
+                 help: call trainer.broadcast_from_owners()? on every rank, or :recover if one is lost"
+            );
+        }
+        Ok(())
+    }
+
+    #[track_caller]
+    pub(super) fn broadcast_owned<'a>(&self, owned: impl Iterator<Item = (&'a Parameter, usize)>) -> Result<()> {
+        let mut by_owner = BTreeMap::<usize, Vec<Vec<&Parameter>>>::new();
+        for (parameter, owner) in owned {
+            let packs = by_owner.entry(owner).or_default();
+            match packs.last_mut().filter(|pack| elements_of(pack) * size_of::<f32>() < DEFAULT_BUCKET_BYTES) {
+                Some(pack) => pack.push(parameter),
+                None => packs.push(vec![parameter]),
+            }
+        }
+        let world = Group::world_of(&self.context).among_buckets().on_behalf_of("the broadcast from the owners");
+        for (owner, pack) in by_owner.iter().flat_map(|(owner, packs)| packs.iter().map(|pack| (*owner, pack))) {
+            let own = Tensor::cat(&pack.iter().map(|parameter| &parameter.master).collect::<Vec<_>>(), 0)?;
+            let (received, mut start) = (world.broadcast(&own, owner)?, 0);
+            for parameter in pack.iter().filter(|_| owner != world.rank()) {
+                parameter.set(&received.narrow(0, start, parameter.master.elem_count())?)?;
+                start += parameter.master.elem_count();
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives each parameter its state, where it will be updated. Made now, a shortage of memory cannot stop an update
+    /// half-way. A parameter that is frozen or made changes the owners of others, whose state then moves.
+    #[track_caller]
+    pub(super) fn prepare_moments(&self, world: &Group, parameters: &[Parameter]) -> Result<()> {
+        let owners = self.owners();
+        let held: Vec<String> = self.state.borrow().moments.keys().cloned().collect();
+        let held_by_rank = if owners.is_empty() { Vec::new() } else { world.gather(&held)? };
+        for Parameter { name, master, .. } in parameters {
+            let (owner, count) =
+                (owners.get(name).copied(), self.settings.groups[self.settings.group_of(name)?].rule.moments());
+            let holder = held_by_rank.iter().position(|held| held.contains(name));
+            let moves = holder.filter(|_| owner.is_some_and(|owner| !held_by_rank[owner].contains(name)));
+            let is_wanted = owner.is_none_or(|owner| owner == world.rank());
+            if is_wanted || moves.is_some() {
+                let zeros = || (0..count).map(|_| Tensor::zeros(master.shape(), DType::F32, master.device())).collect();
+                let mut own: Vec<Tensor> = self.state.borrow().moments.get(name).cloned().map_or_else(zeros, Ok)?;
+                if let Some(holder) = moves {
+                    own = own.iter().map(|moment| world.broadcast(moment, holder)).collect::<Result<_>>()?;
+                }
+                self.state.borrow_mut().moments.insert(name.clone(), own);
+            }
+            if !is_wanted {
+                self.state.borrow_mut().moments.remove(name);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn elements_of(pack: &[&Parameter]) -> usize {
+    pack.iter().map(|parameter| parameter.master.elem_count()).sum()
+}

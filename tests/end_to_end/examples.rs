@@ -1,0 +1,175 @@
+//! The notebooks of real models, each for a few steps on made-up files.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::support::{
+    ROOT, Sandbox, assert_has, parts, printed_accuracy, shared_kernel, skips_without, warm_build_folder,
+};
+
+/// Its cells of code, with 8 steps.
+fn cells(name: &str) -> Vec<String> {
+    let sandbox = Sandbox::new();
+    sandbox.stdout(&["new", "n.ipynb", "--from", name]);
+    let notebook: Value = serde_json::from_slice(&std::fs::read(sandbox.path("n.ipynb")).unwrap()).unwrap();
+    let code = notebook["cells"].as_array().unwrap().iter().filter(|cell| cell["cell_type"] == "code");
+    let shortened = |line: &Value| {
+        line.as_str().filter(|it| !it.starts_with("let steps")).unwrap_or("let steps: u64 = 8;").to_owned()
+    };
+    code.map(|cell| cell["source"].as_array().unwrap().iter().map(shortened).collect()).collect()
+}
+
+#[test]
+fn gpt_samples_text_in_the_middle_of_training() {
+    let mut kernel = shared_kernel(2);
+    let output: String = cells("gpt")[1..].iter().map(|cell| kernel.ok(cell).stdout).collect();
+
+    let losses: Vec<f32> = output.split("the held-out loss is ").skip(1).map(|it| it[..6].parse().unwrap()).collect();
+    assert!(
+        losses.len() == 4 && losses[3] < losses[0] && losses[0] < 256_f32.ln() && !output.contains("[rank"),
+        "{output}"
+    );
+    assert_eq!(kernel.sandbox.stdout(&["export", "gpt", "--format", "csv"]).matches("eval/loss").count(), 4);
+}
+
+#[test]
+fn gan_takes_its_steps_by_hand_and_recovers_bit_for_bit() {
+    let (mut kernel, cells) = (shared_kernel(2), cells("gan"));
+    cells[1..].iter().for_each(|cell| drop(kernel.ok(cell)));
+    let report = kernel.sandbox.report("gan");
+    assert_eq!(
+        json!([report["steps"], report["fusion"][0]["optimizer"], report["fusion"][1]["optimizer"]]),
+        json!([11, "critic", "generator"])
+    );
+
+    kernel.ok(":recover");
+
+    let recovered = kernel.value("trainer.run(5)?; params.checksum()?");
+    cells[2..4].iter().for_each(|cell| drop(kernel.ok(cell)));
+    assert_eq!(kernel.value("trainer.run(16)?; params.checksum()?"), recovered);
+}
+
+#[test]
+fn images_takes_either_data_set_and_says_where_to_get_one() {
+    let (mut kernel, cells) = (shared_kernel(2), cells("images"));
+    assert_has(&kernel.error(&cells[2], "Error"), "fashion-mnist\nhelp: put the four .gz files");
+    // Class 0 is black, and class 1 is white.
+    let labels = || (0..64_u8).map(|row| row % 2);
+    let fashion = ["train", "t10k"].into_iter().flat_map(|part| {
+        let images = [0, 0, 8, 3, 0, 0, 0, 64, 0, 0, 0, 28, 0, 0, 0, 28]
+            .into_iter()
+            .chain(labels().flat_map(|it| [255 * it; 784]));
+        let classes = [0, 0, 8, 1, 0, 0, 0, 64].into_iter().chain(labels());
+        [
+            (format!("{part}-images-idx3-ubyte.gz"), images.collect()),
+            (format!("{part}-labels-idx1-ubyte.gz"), classes.collect()),
+        ]
+    });
+    let records: Vec<u8> = labels().flat_map(|label| [label].into_iter().chain([255 * label; 3072])).collect();
+    let cifar = (1..=5).map(|number| format!("data_batch_{number}.bin")).chain(["test_batch.bin".to_owned()]);
+    let cifar: Vec<(String, Vec<u8>)> = cifar.map(|name| (name, records.clone())).collect();
+
+    for (folder, files, shape) in
+        [("fashion-mnist", fashion.collect(), "[28, 28]"), ("cifar-10-batches-bin", cifar, "[3, 32, 32]")]
+    {
+        let folder = kernel.sandbox.path(folder);
+        std::fs::create_dir(&folder).unwrap();
+        files.iter().for_each(|(name, bytes)| std::fs::write(folder.join(name), bytes).unwrap());
+        let ran: Vec<_> = cells[1..].iter().map(|cell| kernel.ok(cell)).collect();
+
+        assert_has(ran[1].value.as_ref().unwrap(), shape);
+        let loss = &kernel.sandbox.report("images")["loss"];
+        assert!(loss["last"].as_f64().unwrap() < loss["first"].as_f64().unwrap() / 2.0, "{loss}");
+        assert!(printed_accuracy(&ran[4].stdout) >= 0.5);
+    }
+}
+
+/// Serves the files of `folder` under any model's name, as the hub does. It gives its address.
+fn start_hub(folder: String) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let request: Vec<_> =
+                BufReader::new(&client).lines().map_while(Result::ok).take_while(|it| !it.is_empty()).collect();
+            let name = request[0].split(' ').nth(1).unwrap().rsplit("/resolve/main/").next().unwrap();
+            let (status, body) =
+                std::fs::read(format!("{folder}/{name}")).map_or((404, Vec::new()), |body| (200, body));
+            write!(client, "HTTP/1.1 {status} -\r\nContent-Length: {}\r\n\r\n", body.len()).unwrap();
+            client.write_all(&body).unwrap();
+        }
+    });
+    address
+}
+
+/// With a rate of 1, a step takes exactly the gradient from each weight.
+const STOCK_GRADIENTS: &str = r#"
+use candle_transformers::models::llama;
+
+fn compare(folder: &str, load: fn(VarBuilder<'static>, &[u8]) -> Result<Box<dyn Fn(&Tensor) -> Result<Tensor>>>) -> Result<()> {
+    let params = Params::from_pretrained(Precision::F32, 0, folder)?;
+    let model = load(params.builder(), &std::fs::read(pretrained_file(folder, "config.json")?)?)?;
+    let ids = Tensor::new(&[[3_u32, 1, 4, 1, 5], [9, 2, 6, 0, 0]], &device())?;
+    let data = Loader::new(Dataset::new([("x", ids), ("y", Tensor::new(&[7_u32, 2], &device())?)])?).global_batch(2);
+    let loss = move |batch: &Batch| cross_entropy(&model(&batch["x"])?, &batch["y"]);
+    Trainer::builder(&params).data(data).optimizer(Sgd::new(1.0)).loss(loss).build()?.step()?;
+    assert!(params.missing().is_empty() && params.unused().is_empty());
+    let read = |name: &str| candle_core::safetensors::load(pretrained_file(folder, name)?, &device());
+    let (before, gradients) = (read("model.safetensors")?, read("gradients.safetensors")?);
+    for (name, expected) in &gradients {
+        let size = |tensor: &Tensor| tensor.abs()?.max_all()?.to_scalar::<f32>();
+        let error = size(&((&before[name] - params.get(name)?)? - expected)?)?;
+        assert!(error < 1e-4 * size(expected)? + 1e-6, "{name} is off by {error}");
+    }
+    println!("{} gradients are PyTorch's", gradients.len());
+    Ok(())
+}
+
+compare("STOCK/bert", |builder, config| {
+    let model = BertModel::load(builder, &serde_json::from_slice(config).unwrap())?;
+    Ok(Box::new(move |ids| model.forward(ids, &ids.zeros_like()?, Some(&ids.ne(0_u32)?))?.get_on_dim(1, 0)))
+})?;
+compare("STOCK/llama", |builder, config| {
+    let config = serde_json::from_slice::<llama::LlamaConfig>(config).unwrap().into_config(false);
+    let model = llama::Llama::load(builder, &config)?;
+    Ok(Box::new(move |ids| model.forward(ids, 0, &mut llama::Cache::new(false, DType::F32, &config, &device())?)))
+})?;
+"#;
+
+/// They share a kernel, since candle-transformers takes minutes to build.
+#[test]
+fn bert_comes_from_a_hub_and_stock_models_get_pytorchs_gradients() {
+    if skips_without("curl", Command::new("curl").arg("--version")) {
+        return;
+    }
+    let (sandbox, stock) = (Sandbox::new(), format!("{ROOT}/kernel/train/reference/stock"));
+    for name in ["sst2.train.tsv", "sst2.dev.tsv"] {
+        std::fs::write(sandbox.path(name), "a good film\t1\nbad\t0\n".repeat(8)).unwrap();
+    }
+    let model = format!("test-bert-{}", std::process::id());
+    let mut cells: Vec<_> =
+        cells("bert").iter().map(|cell| cell.replace("google-bert/bert-base-uncased", &model)).collect();
+    cells.push(STOCK_GRADIENTS.replace("STOCK", &stock));
+    sandbox.write_notebook("n.ipynb", &Vec::from_iter(cells.iter().map(String::as_str)));
+
+    let mut command = sandbox.command(&["run", "n.ipynb"]);
+    command.env("HF_ENDPOINT", start_hub(format!("{stock}/bert"))).env_remove("HF_TOKEN").env("no_proxy", "127.0.0.1");
+    let (code, stdout, stderr) = parts(command.env_remove("RANKBOOK_DATA").output().unwrap());
+
+    assert_eq!(code, 0, "{stdout}{stderr}");
+    std::fs::remove_dir_all(warm_build_folder().join("../../hub").join(&model)).unwrap();
+    assert_has(
+        &format!("{stdout}{stderr}"),
+        &format!("37 tensors are from {model}.\nMissing, and so new: head.bias, head.weight\n"),
+    );
+    assert_has(&stdout, "37 gradients are PyTorch's\n");
+    assert_has(&stdout, "21 gradients are PyTorch's\n");
+    let report = sandbox.report("bert");
+    assert!(
+        report["precision"] == "f16" && report["updates"].as_u64() > Some(4) && report["loss"]["last"].is_f64(),
+        "{report}"
+    );
+}
