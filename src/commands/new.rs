@@ -17,6 +17,8 @@ enum Example {
     Quickstart,
     /// Plants a bad batch, a collapsing scale and a straggler, on 4 ranks
     Diagnose,
+    /// Breaks at a corrupt row, inspects it, and rewinds
+    Debugging,
     /// Trains a small GPT on a text, and samples from it
     Gpt,
     /// Fine-tunes a pretrained BERT on labelled sentences
@@ -32,6 +34,7 @@ impl Args {
         let notebook = match self.from {
             Example::Quickstart => include_str!("../../notebooks/quickstart.ipynb"),
             Example::Diagnose => include_str!("../../notebooks/diagnose.ipynb"),
+            Example::Debugging => include_str!("../../notebooks/debugging.ipynb"),
             Example::Gpt => include_str!("../../notebooks/gpt.ipynb"),
             Example::Bert => include_str!("../../notebooks/bert.ipynb"),
             Example::Images => include_str!("../../notebooks/images.ipynb"),

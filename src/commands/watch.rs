@@ -7,6 +7,9 @@ use rankbook_tui::{Direction, Mode};
 #[derive(clap::Args)]
 pub struct Args {
     run: Option<String>,
+    /// No key pauses, steps, inspects or rewinds the run
+    #[arg(long)]
+    read_only: bool,
     #[command(flatten)]
     look: super::Look,
 }
@@ -18,6 +21,6 @@ impl Args {
             Some(run) => director.send(Direction::Show(Box::new(store.find(&run)?)))?,
             None => rankbook_tui::follow_newest(store.clone(), director)?,
         }
-        Ok(rankbook_tui::show(store, Mode::Watch, theme, &directions)?)
+        Ok(rankbook_tui::show(store, if self.read_only { Mode::ReadOnly } else { Mode::Watch }, theme, &directions)?)
     }
 }

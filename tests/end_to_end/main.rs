@@ -6,6 +6,7 @@
 mod cells;
 mod cluster;
 mod command_line;
+mod debugger;
 mod examples;
 mod failures;
 mod findings;

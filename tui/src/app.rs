@@ -1,10 +1,11 @@
 //! The dashboard's loop. It draws only after a key or new data, so an idle one writes nothing.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::mpsc::{Receiver, Sender, TryRecvError};
 use std::time::{Duration, Instant, SystemTime};
 
 use crossterm::event::{Event, KeyCode, KeyEventKind, KeyModifiers, MouseEventKind};
+use rankbook_events::{Action, Reply};
 use rankbook_runs::{Entry, Listing, News, Run, Store};
 use ratatui::buffer::Buffer;
 
@@ -72,6 +73,8 @@ pub fn show(store: &Store, mode: Mode, theme: Theme, directions: &Receiver<Direc
         listing: None,
         listed_at: None,
         compared: Vec::new(),
+        orders: VecDeque::new(),
+        reply: None,
         touched: false,
         closes_at: None,
     };
@@ -87,7 +90,7 @@ pub fn show(store: &Store, mode: Mode, theme: Theme, directions: &Receiver<Direc
         }
         let elapsed = std::mem::replace(&mut advanced_at, Instant::now()).elapsed();
         stale |= app.dashboard.as_mut().is_some_and(|dashboard| dashboard.advance(elapsed));
-        stale |= app.take_news()? | app.take_answers();
+        stale |= app.take_news()? | app.take_answers() | app.exchange_orders();
 
         let until_next_frame = drawn_at.map_or(Duration::ZERO, |at| FRAME.saturating_sub(at.elapsed()));
         if stale && until_next_frame.is_zero() {
@@ -95,7 +98,7 @@ pub fn show(store: &Store, mode: Mode, theme: Theme, directions: &Receiver<Direc
             app.draw()?;
         }
         let was_playing = app.dashboard.as_ref().is_some_and(Dashboard::is_playing);
-        let is_waiting = app.is_loading || app.listing.is_some() || !app.compared.is_empty();
+        let is_waiting = app.is_loading || app.listing.is_some() || app.reply.is_some() || !app.compared.is_empty();
         let rest = if was_playing || is_waiting { FRAME / 4 } else { IDLE_POLL };
         match app.screen.next_event(if stale { until_next_frame } else { rest })? {
             Some(Event::Mouse(mouse)) if matches!(mouse.kind, MouseEventKind::Moved | MouseEventKind::Drag(_)) => {}
@@ -122,6 +125,9 @@ struct App<'a> {
     listing: Option<Receiver<rankbook_runs::Result<Listing>>>,
     listed_at: Option<Instant>,
     compared: Vec<Receiver<rankbook_runs::Result<Run>>>,
+    /// They are sent one at a time, so that they keep their order.
+    orders: VecDeque<(String, Action)>,
+    reply: Option<Receiver<rankbook_runs::Result<Reply>>>,
     touched: bool,
     closes_at: Option<Instant>,
 }
@@ -135,7 +141,25 @@ impl App<'_> {
                 store.ancestry(&run).into_iter().for_each(|parent| run.adopt_steps_of(parent));
                 Ok(run)
             })),
+            Wish::Steer(run, action) => self.orders.push_back((run, action)),
         }
+    }
+
+    /// Says whether a reply has come.
+    fn exchange_orders(&mut self) -> bool {
+        let reply = self.reply.as_ref().and_then(|reply| reply.try_recv().ok());
+        self.reply.take_if(|_| reply.is_some());
+        if let Some((run, action)) = self.orders.pop_front_if(|_| self.reply.is_none()) {
+            self.reply = Some(feed::ask(self.store, move |store| rankbook_runs::steer(&store.entry(&run)?, &action)));
+        }
+        let Some(reply) = reply.map(|reply| reply.unwrap_or_else(|error| Reply::Refused(error.to_string()))) else {
+            return false;
+        };
+        if let Reply::Branched { run, .. } = &reply {
+            self.store.entry(&run.to_string()).into_iter().for_each(|entry| self.grant(Wish::Show(entry)));
+        }
+        self.dashboard.iter_mut().for_each(|dashboard| dashboard.hear(reply.clone()));
+        true
     }
 
     /// Says whether there was any.

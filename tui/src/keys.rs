@@ -31,6 +31,11 @@ pub(crate) enum Action {
     Open(Overlay),
     Enter,
     Compare,
+    Pause,
+    Resume,
+    Step,
+    Inspect,
+    Rewind,
     Back,
     Quit,
 }
@@ -46,7 +51,7 @@ const fn bind(keys: &'static str, help: &'static str, actions: &'static [(KeyCod
 }
 
 #[rustfmt::skip]
-pub const KEYS: [Binding; 28] = {
+pub const KEYS: [Binding; 32] = {
     use Action::*;
     [
         bind("1-5", "go to a screen", &[(Char('1'), Screen(0)), (Char('2'), Screen(1)), (Char('3'), Screen(2)),
@@ -76,9 +81,13 @@ pub const KEYS: [Binding; 28] = {
         bind("/", "filter the rows", &[(Char('/'), Filter)]),
         bind("c", "mark a run to compare", &[(Char('c'), Compare)]),
         bind("e", "enlarge the next pane", &[(Char('e'), Enlarge)]),
-        bind("f", "findings", &[(Char('f'), Open(Overlay::Findings))]),
+        bind("f", "findings, inspections", &[(Char('f'), Open(Overlay::Findings))]),
         bind("o", "the ranks' output", &[(Char('o'), Open(Overlay::Output))]),
         bind("i", "settings and cell", &[(Char('i'), Open(Overlay::Settings))]),
+        bind("p r", "pause, resume training", &[(Char('p'), Pause), (Char('r'), Resume)]),
+        bind("t", "train one step", &[(Char('t'), Step)]),
+        bind("I", "inspect the cursor's step", &[(Char('I'), Inspect)]),
+        bind("R", "rewind to the cursor", &[(Char('R'), Rewind)]),
         bind("Esc", "back", &[(Esc, Back)]),
         bind("?", "help", &[(Char('?'), Open(Overlay::Help))]),
         bind("q Ctrl-C", "quit; training goes on", &[(Char('q'), Quit)]),

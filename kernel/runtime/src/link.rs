@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rankbook_events::{Event, Placement, Progress, RunId, RunSetup, Shaping};
+use rankbook_events::{Event, Placement, Progress, Reply, RunId, RunSetup, Shaping};
 use rankbook_train::context::Recorder;
 use rankbook_wire::{self as wire, FromRank, Record};
 
@@ -128,6 +128,15 @@ impl Recorder for Link {
 
     fn notice(&self, text: String) {
         self.send(&FromRank::Notice(text));
+    }
+
+    fn reply(&self, reply: Reply) {
+        self.flush();
+        self.send(&FromRank::Reply(reply));
+    }
+
+    fn halted(&self, why: String) {
+        self.send(&FromRank::Halted(why));
     }
 
     fn remember(&self, memos: Vec<u8>, shaping: Option<Shaping>) {

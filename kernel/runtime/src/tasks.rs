@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
 use rankbook_train::context::{Context, overflow_of};
-use rankbook_train::prelude::{Result, Trainer};
+use rankbook_train::prelude::Result;
 use rankbook_train::recovery::{Restorer, journal, rescue};
+use rankbook_train::steering;
 use rankbook_wire::{Done, FromRank, Replay, Stepped, Task};
 
 use crate::link::Link;
@@ -34,6 +35,7 @@ pub(crate) fn work(context: Arc<Context>, link: Arc<Link>, tasks: Receiver<Task>
     };
     report(true);
     for task in tasks {
+        steering::begin_task();
         report(match task {
             Task::Cell { library, function, serial, replay } => {
                 let replay = replay.map(|Replay { memos, stop_after }| journal::Replay { memos, stop_after });
@@ -47,6 +49,8 @@ pub(crate) fn work(context: Arc<Context>, link: Arc<Link>, tasks: Receiver<Task>
                 attempt(|| std::mem::take(&mut restorer).finish().map(|lines| link.send(&FromRank::Unrestored(lines))))
             }
             Task::Step { count } => attempt(|| step(&link, count)),
+            Task::Train { from, until } => attempt(|| steering::train(from, until)),
+            Task::Obey(order) => attempt(|| steering::obey(order)),
             Task::Regroup => attempt(|| context.communicator.reset()),
             Task::Exit => {
                 link.flush();
@@ -62,16 +66,14 @@ fn attempt<E: std::fmt::Display>(task: impl FnOnce() -> Result<(), E>) -> bool {
 }
 
 fn step(link: &Link, count: u64) -> Result<()> {
-    let trainer = Trainer::latest()?;
-    for _ in 0..count {
-        let outcome = trainer.step()?;
+    steering::step(count, |outcome| {
         let scales = (outcome.loss_scale as f32, outcome.next_loss_scale as f32);
         link.send(&FromRank::Stepped(Stepped {
             step: outcome.step,
             loss: outcome.loss as f32,
             scales,
             overflow: overflow_of(&outcome).cloned(),
+            is_skipped: outcome.skipped,
         }));
-    }
-    Ok(())
+    })
 }

@@ -138,5 +138,9 @@ impl Recorder for Events {
 
     fn notice(&self, _text: String) {}
 
+    fn reply(&self, _reply: rankbook_events::Reply) {}
+
+    fn halted(&self, _why: String) {}
+
     fn remember(&self, _memos: Vec<u8>, _shaping: Option<Shaping>) {}
 }

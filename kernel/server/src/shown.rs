@@ -80,7 +80,7 @@ pub(crate) fn aside(text: impl Into<String>) -> Shown {
 }
 
 /// A place in a cell's output, which is filled once and then updated.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Slot {
     id: Option<String>,
 }

@@ -7,9 +7,10 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use candle_core::Device;
 use rankbook_collective::{Communicator, Departure, Error, Timing};
-use rankbook_events::{Event, Overflow, Progress, RunId, RunSetup, Shaping};
+use rankbook_events::{Event, Overflow, Progress, Reply, RunId, RunSetup, Shaping};
 
 use crate::lock;
+use crate::mailbox::Mailbox;
 use crate::stopwatch::while_blocked;
 use crate::trainer::StepOutcome;
 
@@ -23,6 +24,10 @@ pub trait Recorder: Send + Sync {
     fn progress(&self, progress: Progress);
     /// A line for the user, about all ranks.
     fn notice(&self, text: String);
+    /// The answer to the oldest order that has none.
+    fn reply(&self, reply: Reply);
+    /// Training has stopped at a `:break`, for this reason.
+    fn halted(&self, why: String);
     /// More of what a replay of the running cell will need. It must outlast this rank.
     fn remember(&self, memos: Vec<u8>, shaping: Option<Shaping>);
 }
@@ -55,6 +60,7 @@ pub(crate) struct Position {
 pub struct Context {
     pub communicator: Communicator,
     pub device: Device,
+    pub mailbox: Mailbox,
     pub(crate) recorder: Arc<dyn Recorder>,
     pub(crate) position: Mutex<Position>,
     /// Counts the calls on which the whole world disagreed.
@@ -81,6 +87,7 @@ impl Context {
         Arc::new(Self {
             communicator,
             device,
+            mailbox: Mailbox::default(),
             recorder,
             position: Mutex::default(),
             disagreements: AtomicU64::new(0),
@@ -111,6 +118,9 @@ impl Context {
     /// While this is set on any rank, training stops after each step.
     pub fn set_stop(&self, stop: bool) {
         self.stop.store(stop, SeqCst);
+        if stop {
+            self.mailbox.close();
+        }
     }
 
     pub(crate) fn wants_stop(&self) -> bool {

@@ -1,7 +1,7 @@
 //! Data-parallel, mixed-precision training on candle.
 //!
-//! Cells see [`prelude`]. The rank's loop, and tests that give each thread a rank, use [`context`] and
-//! [`recovery`].
+//! Cells see [`prelude`]. The rank's loop, and tests that give each thread a rank, use [`context`],
+//! [`recovery`] and [`steering`].
 
 mod ambient;
 mod checkpoint;
@@ -14,6 +14,7 @@ mod graft;
 mod group;
 mod kernels;
 mod loss_scale;
+mod mailbox;
 mod memory;
 mod mended;
 mod nn;
@@ -25,6 +26,8 @@ mod stopwatch;
 #[cfg(test)]
 mod tests;
 mod trainer;
+
+pub use trainer::debugger::steering;
 
 /// What every cell has in scope.
 pub mod prelude {

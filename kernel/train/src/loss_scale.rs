@@ -97,6 +97,25 @@ impl LossScale {
         Ok(ScaleState { scale: initial, clean_steps: 0 })
     }
 
+    /// For `:set loss_scale`.
+    pub(crate) fn set_to(&self, scale: f64) -> Result<ScaleState, String> {
+        let floor = if self.scaling == Scaling::Dynamic { self.min } else { f32::MIN_POSITIVE };
+        match scale as f32 {
+            _ if self.scaling == Scaling::Off => {
+                Err("this trainer has no loss scale\nhelp: build it with .loss_scale(LossScale::dynamic())".to_owned())
+            }
+            scale if scale.is_finite() && scale >= floor => Ok(ScaleState { scale, clean_steps: 0 }),
+            _ => Err(format!(
+                "the scale is {scale}, but it must be finite in f32, above 0, and at least a dynamic one's min"
+            )),
+        }
+    }
+
+    /// A fixed scale that `:set` has changed.
+    pub(crate) fn changed_by_hand(&self, state: ScaleState) -> Option<ScaleState> {
+        Some(state).filter(|_| self.scaling == Scaling::Fixed && state.scale != self.initial)
+    }
+
     pub(crate) fn after_step(&self, state: ScaleState, overflowed: bool) -> ScaleState {
         let ScaleState { scale, clean_steps } = state;
         if self.scaling != Scaling::Dynamic {

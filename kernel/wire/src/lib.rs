@@ -6,7 +6,7 @@ mod frame;
 
 use std::path::PathBuf;
 
-use rankbook_events::{Event, Overflow, Progress, RunId, RunSetup, Shaping};
+use rankbook_events::{Event, Order, Overflow, Progress, Reply, RunId, RunSetup, Shaping};
 use serde::{Deserialize, Serialize};
 
 pub use frame::{receive, receive_descriptor, send, send_descriptor};
@@ -28,6 +28,8 @@ pub enum ToRank {
     Departed(Vec<(usize, Departure)>),
     /// Stops training after a step that all ranks agree on.
     Interrupt,
+    /// Carried out after the next step, if the task takes one.
+    Order(Order),
     /// Fails the collectives that are on the device.
     Abort,
     /// Answered with `Status`, even during a task.
@@ -60,7 +62,15 @@ pub enum Task {
     /// Ends a recovery. What it could not restore comes as `Unrestored`.
     Revive,
     /// Steps the newest trainer.
-    Step { count: u64 },
+    Step {
+        count: u64,
+    },
+    /// Trains the newest trainer. The bar begins at `from`.
+    Train {
+        from: u64,
+        until: u64,
+    },
+    Obey(Order),
     /// Forgets unfinished collectives.
     Regroup,
     /// Sends what is left of every run, and then ends the process.
@@ -91,6 +101,10 @@ pub enum FromRank {
     Value(Value),
     /// A line for the user, about all ranks.
     Notice(String),
+    /// To an order, from rank 0.
+    Reply(Reply),
+    /// Why a `:break` has stopped training, from rank 0.
+    Halted(String),
     Remember {
         memos: Vec<u8>,
         shaping: Option<Shaping>,
@@ -180,6 +194,7 @@ pub struct Stepped {
     /// The scale that the step used, and the one that the next will.
     pub scales: (f32, f32),
     pub overflow: Option<Overflow>,
+    pub is_skipped: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -4,13 +4,17 @@
 //! [`Placement`], [`FusionPlan`], [`Resumption`], [`Phase`] and [`CollectiveOp`] by position, so those change only as
 //! `docs/run-format.md` allows.
 
+mod inspection;
 mod ranks;
+mod steering;
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub use inspection::{FirstFault, Inspection, Role, SuspectRow, Verdict};
 pub use ranks::RankSet;
+pub use steering::{Action, Break, Order, Reply};
 
 /// The names of the series that every run has.
 pub mod series {
@@ -28,6 +32,8 @@ pub mod series {
     pub const GPU_BUSY_PERCENT: &str = "sys/gpu_busy_percent";
     pub const GPU_WATTS: &str = "sys/gpu_watts";
     pub const GPU_CELSIUS: &str = "sys/gpu_celsius";
+    pub const SNAPSHOT_MS: &str = "sys/snapshot_ms";
+    pub const SNAPSHOTS_MIB: &str = "sys/snapshots_mib";
     pub const BUILT_IN: [&str; 5] = [LOSS, LOSS_SCALE, LR, GRAD_NORM, STEP_MS];
 }
 
@@ -129,6 +135,20 @@ pub enum Event {
         name: String,
         value: f32,
     },
+    /// A `:set`, as it would be typed.
+    Set {
+        after_step: u64,
+        text: String,
+    },
+    /// In place of `Step`, for one that `:skip` has left out.
+    LeftOut {
+        step: u64,
+    },
+    /// Training waits, until the next step shows that it does not.
+    Paused {
+        after_step: u64,
+    },
+    Inspected(Box<Inspection>),
     /// The kernel has seen this, where the rank could not say it.
     Witnessed(Witnessed),
 }
@@ -370,7 +390,8 @@ pub struct Progress {
     /// The mean over the ranks.
     pub loss: f32,
     pub loss_scale: Option<f32>,
-    pub elapsed_us: u64,
+    /// Over the steps since the call began or last went on.
+    pub steps_per_second: f64,
 }
 
 /// A call whose effect outlasts a cell that fails, since the newest trainer does. It is not stored.

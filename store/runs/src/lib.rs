@@ -29,7 +29,7 @@ mod timeline;
 mod update;
 
 pub use error::{Error, Result};
-pub use live::{Writer, salvage};
+pub use live::{Plea, Writer, salvage, steer};
 pub use local::{host_name, socket_dir};
 pub use name::{CallClass, CallFigure, Name, OfRank, OfRun};
 pub use run::Run;

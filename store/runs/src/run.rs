@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use rankbook_events::{CollectiveOp, FusionPlan, Origin, Overflow, Placement, ScaleChange, series};
+use rankbook_events::{CollectiveOp, FusionPlan, Inspection, Origin, Overflow, Placement, ScaleChange, series};
 use serde::{Deserialize, Serialize};
 
 use crate::findings::Sighting;
@@ -35,6 +35,8 @@ pub struct Run {
     pub(crate) contents: Contents,
     /// Its own, and those of any ancestors.
     pub(crate) blocks: Vec<Arc<Blocks>>,
+    /// Known once it has adopted its parent's steps.
+    pub(crate) way_not_taken: Option<(RangeInclusive<u64>, Series)>,
 }
 
 /// All that is stored beside the blocks and the summary. It is stored by position.
@@ -59,7 +61,14 @@ pub(crate) struct Contents {
 
 impl Run {
     pub(crate) fn new(header: Header) -> Self {
-        Self { header, state: State::Live, reason: None, contents: Contents::default(), blocks: Vec::new() }
+        Self {
+            header,
+            state: State::Live,
+            reason: None,
+            contents: Contents::default(),
+            blocks: Vec::new(),
+            way_not_taken: None,
+        }
     }
 
     pub(crate) fn from_snapshot(header: Header, mut contents: Contents, blocks: Blocks) -> Self {
@@ -88,6 +97,8 @@ impl Run {
 
     /// Makes the steps that it inherited part of it, so that a chain of runs draws as one.
     pub fn adopt_steps_of(&mut self, parent: Self) {
+        self.way_not_taken = (parent.steps() > self.inherited().0)
+            .then(|| (self.first_step()..=parent.steps(), parent.mean_losses().clone()));
         let (until, ranks, own) = (self.inherited().0, self.ranks(), &mut self.contents);
         for (name, theirs) in parent.contents.series {
             let count = if name.is_by_rank() { ranks } else { 1 };
@@ -96,6 +107,15 @@ impl Run {
         }
         own.overflows.splice(..0, parent.contents.overflows.into_iter().filter(|overflow| overflow.step <= until));
         own.scale_changes.splice(..0, parent.contents.scale_changes.into_iter().filter(|change| change.step <= until));
+        let is_shared = |note: &Note| {
+            note.step < until && matches!(note.kind, NoteKind::Set | NoteKind::LeftOut | NoteKind::LossReplaced)
+        };
+        let inherited = parent
+            .contents
+            .notes
+            .into_iter()
+            .filter(|note| is_shared(note) || matches!(note.kind, NoteKind::Inspected(_)));
+        inherited.rev().for_each(|note| own.notes.push_front(note));
         own.inherited = parent.contents.inherited;
         self.blocks.extend(parent.blocks);
     }
@@ -209,6 +229,21 @@ impl Run {
 
     pub fn notes(&self) -> impl DoubleEndedIterator<Item = &Note> {
         self.contents.notes.iter()
+    }
+
+    /// The newest first.
+    pub fn inspections(&self) -> impl Iterator<Item = &Inspection> {
+        self.notes().rev().filter_map(|note| if let NoteKind::Inspected(it) = &note.kind { Some(&**it) } else { None })
+    }
+
+    pub fn is_paused(&self) -> bool {
+        let last = self.notes().rfind(|note| note.kind == NoteKind::Paused);
+        self.state == State::Live && last.is_some_and(|note| note.step >= self.steps())
+    }
+
+    /// The steps that its parent took after this run had left it, and the parent's mean loss.
+    pub fn way_not_taken(&self) -> Option<&(RangeInclusive<u64>, Series)> {
+        self.way_not_taken.as_ref()
     }
 
     pub fn missing_events(&self) -> u64 {

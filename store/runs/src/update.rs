@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use rankbook_events::{CollectiveOp, FusionPlan, Overflow, Placement, Resumption, ScaleChange};
+use rankbook_events::{CollectiveOp, FusionPlan, Inspection, Overflow, Placement, Resumption, ScaleChange};
 use serde::{Deserialize, Serialize};
 
 use crate::Name;
@@ -45,7 +45,7 @@ pub struct Note {
     pub text: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum NoteKind {
     /// The cell of this number takes the steps that follow.
     Cell(u64),
@@ -54,6 +54,12 @@ pub enum NoteKind {
     LossReplaced,
     /// What an import did to its source.
     Import,
+    /// A `:set`.
+    Set,
+    /// `:skip` has left out the next step.
+    LeftOut,
+    Paused,
+    Inspected(Box<Inspection>),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

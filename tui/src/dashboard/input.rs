@@ -1,6 +1,7 @@
 //! What each key and the mouse do. Both are given the layout of the frame that the user was looking at.
 
 use crossterm::event::{KeyCode, MouseButton, MouseEvent, MouseEventKind};
+use rankbook_events::Action as Order;
 use ratatui::layout::Position;
 
 use super::{Choices, Dashboard, Overlay, Prompt, SCREENS, Screen, Wish};
@@ -15,6 +16,10 @@ impl Dashboard {
     pub fn press(&mut self, key: KeyCode, layout: &Layout) -> bool {
         self.notice = None;
         match (self.prompt.take(), action_of(key)) {
+            (Some((Prompt::Rewind(step), _)), _) if key == KeyCode::Char('y') => {
+                self.steer(Order::Rewind { step, redo: false })
+            }
+            (Some((Prompt::Rewind(_), _)), _) => {}
             (Some((prompt, typed)), _) => self.type_into(prompt, typed, key),
             (None, Some(Action::Quit)) => return false,
             (None, Some(action)) => self.act(action, layout),
@@ -101,6 +106,11 @@ impl Dashboard {
             }
             Action::Enter => layout.rows.get(layout.selected).into_iter().for_each(|row| self.enter(row)),
             Action::Compare => self.mark(layout.rows.get(layout.selected)),
+            Action::Pause => self.steer(Order::Pause),
+            Action::Resume => self.steer(Order::Resume),
+            Action::Step => self.steer(Order::Step),
+            Action::Inspect => self.steer(Order::Inspect(cursor)),
+            Action::Rewind => self.ask_to_rewind(),
             Action::Back => self.back(),
             Action::Quit => {}
         }

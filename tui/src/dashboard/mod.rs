@@ -1,6 +1,7 @@
 //! What the dashboard is showing. Live and replay differ only in what ends the view.
 
 mod input;
+mod steering;
 mod time;
 
 use std::time::SystemTime;
@@ -12,6 +13,8 @@ pub(crate) use time::Time;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mode {
     Watch,
+    /// It watches, and no key acts on training.
+    ReadOnly,
     Replay,
 }
 
@@ -39,6 +42,8 @@ pub(crate) enum Overlay {
 pub(crate) enum Prompt {
     GoTo,
     Filter,
+    /// Whether to go back to this step.
+    Rewind(u64),
 }
 
 /// What the dashboard needs from the store, which it never touches itself.
@@ -46,10 +51,13 @@ pub(crate) enum Prompt {
 pub enum Wish {
     Show(Entry),
     Compare(Entry),
+    /// With the run's id.
+    Steer(String, rankbook_events::Action),
 }
 
 pub struct Dashboard {
     pub(crate) run: Run,
+    mode: Mode,
     pub(crate) time: Time,
     /// The first step in view, and how many are.
     zoom: Option<(u64, u64)>,
@@ -91,6 +99,7 @@ impl Dashboard {
         Self {
             time: Time::start_of(&run, mode),
             run,
+            mode,
             zoom: None,
             rank: 0,
             screen: Screen::Overview,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rankbook_runs::{OfRun, Run, findings};
+use rankbook_runs::{NoteKind, OfRun, Run, findings};
 
 use super::{Dashboard, Mode};
 use crate::axis::Axis;
@@ -32,7 +32,7 @@ pub(crate) enum Time {
 impl Time {
     pub(super) fn start_of(run: &Run, mode: Mode) -> Self {
         match mode {
-            Mode::Watch => Self::Watch { held_cursor: None, frozen_at: None },
+            Mode::Watch | Mode::ReadOnly => Self::Watch { held_cursor: None, frozen_at: None },
             Mode::Replay => Self::Replay { playhead: run.first_step(), into_next_us: 0.0, playing: true, speed: 0 },
         }
     }
@@ -87,7 +87,10 @@ impl Dashboard {
 
     /// The steps in view, which always include the cursor.
     pub(crate) fn axis(&self, columns: u16) -> Axis {
-        let (start, last) = (self.start(), self.reach().max(1));
+        // A branch leaves room for its parent's later steps, but keeps half of the width.
+        let parents_last =
+            self.run.way_not_taken().map_or(0, |(steps, _)| self.reach().saturating_mul(2).min(*steps.end()));
+        let (start, last) = (self.start(), self.reach().max(parents_last).max(1));
         let (all, cursor) = (last - start + 1, self.cursor().max(start));
         let (first, steps) = self.zoom.filter(|(_, steps)| *steps < all).unwrap_or((start, all));
         let first = first.clamp(cursor.saturating_sub(steps - 1).max(start), cursor).min(last - steps + 1);
@@ -120,14 +123,15 @@ impl Dashboard {
         }
     }
 
-    /// An event is an overflow, a change of scale or of loss, or the start of a finding.
+    /// An event is an overflow, a change of scale or of loss, a `:set` or `:skip`, or the start of a finding.
     pub(super) fn event_beside_cursor(&self, is_later: bool) -> Option<u64> {
         let (run, cursor) = (&self.run, self.cursor());
         let steps = if is_later { cursor.saturating_add(1)..=self.reach() } else { 1..=cursor.saturating_sub(1) };
         let skipped =
             [run.of_run(OfRun::Skipped).first_in(steps.clone()), run.of_run(OfRun::Skipped).last_in(steps.clone())];
         let changes = run.scale_changes_in(steps.clone());
-        let replacements = run.notes().filter(|note| note.kind == rankbook_runs::NoteKind::LossReplaced);
+        let replacements =
+            run.notes().filter(|note| matches!(note.kind, NoteKind::LossReplaced | NoteKind::Set | NoteKind::LeftOut));
         let all = (skipped.into_iter().flatten().map(|(step, _)| step))
             .chain([changes.first(), changes.last()].into_iter().flatten().map(|change| change.step))
             .chain(replacements.map(|note| note.step + 1))

@@ -32,6 +32,11 @@ pub(super) fn draw(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
     let line = |row: u16| Rect::new(1, area.y + row, area.width - 2, 1);
     draw_finding(scene, line(1), buffer);
     match (&scene.dashboard.prompt, &scene.dashboard.notice) {
+        (Some((Prompt::Rewind(step), _)), _) => {
+            let question =
+                format!("Go back to just after step {}, as a new run? y does, any other key not", text::count(*step));
+            buffer.left(line(2), 0, &question, Style::new().bold());
+        }
         (Some((prompt, typed)), _) => {
             let question = if *prompt == Prompt::GoTo { "go to step, or r and a rank" } else { "show rows with" };
             buffer.left(line(2), 0, &format!("{question}: {}█", text::inert(typed)), Style::new());
@@ -99,7 +104,8 @@ fn draw_status(scene: &Scene<'_>, line: Rect, buffer: &mut Buffer) {
     let x = match scene.dashboard.time {
         Time::Watch { held_cursor, frozen_at } => {
             facts.insert(0, format!("step {step}"));
-            facts.extend(rate(scene).filter(|_| run.state == State::Live));
+            facts.extend(rate(scene).filter(|_| run.state == State::Live && !run.is_paused()));
+            facts.extend(run.is_paused().then(|| "r resumes, t steps".to_owned()));
             facts.extend(
                 frozen_at
                     .map(|_| "frozen, Space goes on")
@@ -107,6 +113,7 @@ fn draw_status(scene: &Scene<'_>, line: Rect, buffer: &mut Buffer) {
                     .map(String::from),
             );
             let (state, style) = match run.state {
+                State::Live if run.is_paused() => ("‖ PAUSED".to_owned(), Style::new().bold()),
                 State::Live => ("● LIVE".to_owned(), scene.theme.line(2).bold()),
                 State::Finished => ("■ finished".to_owned(), Style::new().bold()),
                 ended => (format!("✕ {ended}"), scene.theme.alarm()),

@@ -89,10 +89,17 @@ fn findings(scene: &Scene<'_>, width: u16) -> Vec<Item> {
         lines.extend(wrapped(&finding.advice, width).map(|line| (line, Style::new().dim())));
         (Target::Step(finding.steps[0], finding.ranks.first().map(|&rank| rank as usize)), lines)
     };
-    scene.findings.iter().map(item).collect()
+    let inspected = |it: &rankbook_events::Inspection| {
+        let mut lines = report::inspection(it).into_iter();
+        let heading = lines.next().map(|heading| (heading, Style::new().bold()));
+        let rest = lines.flat_map(|line| wrapped(&line, width)).map(|line| (line, Style::new()));
+        (Target::Step(it.step, it.ranks.first().map(|&rank| rank as usize)), heading.into_iter().chain(rest).collect())
+    };
+    let inspections = scene.run.inspections().filter(|it| it.step <= scene.end + 1 || scene.end == scene.run.steps());
+    inspections.map(inspected).chain(scene.findings.iter().map(item)).collect()
 }
 
-fn wrapped(text: &str, width: u16) -> impl Iterator<Item = String> {
+fn wrapped(text: &str, width: u16) -> impl Iterator<Item = String> + use<> {
     let mut lines = vec![" ".to_owned()];
     for word in text.split(' ') {
         match lines.last_mut().filter(|line| width_of(line).saturating_add(width_of(word)) < width) {

@@ -4,6 +4,7 @@ mod details;
 mod overview;
 mod rules;
 mod runs;
+mod steering;
 
 use std::time::Duration;
 

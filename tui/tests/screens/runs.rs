@@ -7,7 +7,7 @@ use rankbook_tui::Wish;
 
 use crate::{Screen, eventful};
 
-fn record(store: &Store, fixture: &Fixture, resumed: Option<Resumption>, state: State) -> String {
+pub fn record(store: &Store, fixture: &Fixture, resumed: Option<Resumption>, state: State) -> String {
     let mut writer = Writer::create(store, RunId::random(), fixture.setup.clone()).unwrap();
     let inherited = resumed.as_ref().map_or(0, |it| it.steps as usize * fixture.setup.ranks as usize);
     writer.append(0, resumed.into_iter().map(Event::Resumed).collect()).unwrap();

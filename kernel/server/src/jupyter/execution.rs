@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::interlude::{self, Held};
 use super::{Board, Outgoing, Request, lock, replies};
 use crate::session::Session;
 use crate::shown::{CellError, Forms, Shown, Sink, Stream, plain};
@@ -26,7 +27,9 @@ pub(super) fn start(
     outbox: tokio::sync::mpsc::Sender<Outgoing>,
 ) -> Sender<Request> {
     let (sender, requests) = channel();
-    std::thread::spawn(move || Executor { session, signals, board, outbox, count: 0 }.serve(requests));
+    std::thread::spawn(move || {
+        Executor { session, signals, board, outbox, count: 0, held: Held::default() }.serve(requests)
+    });
     sender
 }
 
@@ -36,12 +39,14 @@ struct Executor {
     board: Arc<Board>,
     outbox: tokio::sync::mpsc::Sender<Outgoing>,
     count: u64,
+    held: Held,
 }
 
 impl Executor {
     fn serve(mut self, requests: Receiver<Request>) {
         self.session.warm_up();
-        while let Ok(request) = requests.recv() {
+        let mut last = None;
+        while let Some(request) = self.next_request(&requests, last.as_ref()) {
             self.send(Outgoing::IoPub(request.status("busy")));
             let reply = self.answer(&request, self.signals.is_shutting_down());
             // Gathered before the reply, so that a cell sent in answer to the error does run.
@@ -55,7 +60,19 @@ impl Executor {
                 let reply = self.answer(&request, true);
                 self.conclude(reply, &request);
             }
+            last = Some(request);
         }
+    }
+
+    /// A display is updated by its id, so any request will do as the update's parent.
+    fn next_request(&mut self, requests: &Receiver<Request>, last: Option<&Request>) -> Option<Request> {
+        let publish = |shown, waiting: Option<&Request>| {
+            let (kind, content) = output(shown, self.count);
+            waiting.or(last).into_iter().for_each(|parent| {
+                drop(self.outbox.blocking_send(Outgoing::IoPub(parent.broadcast(kind, content.clone()))))
+            });
+        };
+        interlude::until_next_request(&mut self.session, requests, &mut self.held, &self.board, &publish)
     }
 
     fn answer(&mut self, request: &Request, aborts_cells: bool) -> Value {
@@ -85,6 +102,9 @@ impl Executor {
             }
         };
         publish(("execute_input", json!({ "code": request.code(), "execution_count": count })));
+        if !is_silent {
+            self.held.take().into_iter().for_each(|shown| publish(output(shown, count)));
+        }
         let outcome = self.run(request.code(), &mut |shown| {
             if let (Shown::Value(forms), true) = (&shown, is_stored) {
                 lock(&board.history).set_last_output(&forms["text/plain"]);

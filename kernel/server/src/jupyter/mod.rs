@@ -3,11 +3,12 @@
 
 mod execution;
 mod history;
+mod interlude;
 mod replies;
 mod request;
 
 use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -38,6 +39,8 @@ enum Outgoing {
 struct Board {
     /// The cells that are running or queued.
     unanswered_cells: AtomicUsize,
+    /// Training is not stopped for the sake of a completion.
+    is_training: AtomicBool,
     names: Mutex<Arc<Names>>,
     history: Mutex<History>,
 }
@@ -85,7 +88,7 @@ async fn run(info: ConnectionInfo, session: Session, signals: Arc<Signals>) -> R
             },
             request = Request::read(&mut shell) => if let Some(request) = request {
                 let is_cell = request.kind() == "execute_request";
-                let is_idle = board.unanswered_cells.fetch_add(is_cell.into(), SeqCst) == 0;
+                let is_idle = board.unanswered_cells.fetch_add(is_cell.into(), SeqCst) == 0 && !board.is_training.load(SeqCst);
                 match &cells {
                     Some(cells) if is_cell || is_idle && replies::wants_analyzer(&request) => drop(cells.send(request)),
                     _ => answer(&request, &mut shell, &mut iopub, &signals, &board).await,

@@ -37,6 +37,10 @@ impl Request {
         &self.envelope.header.msg_type
     }
 
+    pub(super) fn shows_output(&self) -> bool {
+        self.kind() == "execute_request" && !self.flag("silent", false)
+    }
+
     pub(super) fn code(&self) -> &str {
         self.content["code"].as_str().unwrap_or_default()
     }

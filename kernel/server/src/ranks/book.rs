@@ -5,7 +5,7 @@ use std::sync::mpsc::Sender;
 
 use rankbook_events::{Event, RankSet, RunId, Witnessed};
 use rankbook_runs::findings::{self, Kind};
-use rankbook_runs::{Run, State, Store, Writer, plot};
+use rankbook_runs::{Plea, Run, State, Store, Writer, plot};
 use rankbook_wire::Record;
 
 use super::Loss;
@@ -31,6 +31,7 @@ pub(super) struct Book {
     pub(super) killed_on_request: BTreeSet<usize>,
     pub(super) exits_expected: bool,
     notices: Sender<Shown>,
+    pleas: Sender<Plea>,
 }
 
 #[derive(Default)]
@@ -45,7 +46,7 @@ struct OpenRun {
 }
 
 impl Book {
-    pub(super) fn new(store: Store, ranks: usize, notices: Sender<Shown>) -> Self {
+    pub(super) fn new(store: Store, ranks: usize, notices: Sender<Shown>, pleas: Sender<Plea>) -> Self {
         Self {
             store,
             ranks,
@@ -58,6 +59,7 @@ impl Book {
             killed_on_request: BTreeSet::new(),
             exits_expected: false,
             notices,
+            pleas,
         }
     }
 
@@ -70,6 +72,7 @@ impl Book {
             (Record::Begin { setup, .. }, None) => {
                 let name = setup.name.clone();
                 let writer = Writer::create(&self.store, run, setup);
+                writer.iter().for_each(|writer| writer.send_pleas_to(run, self.pleas.clone()));
                 let _ = self.notices.send(match &writer {
                     Ok(_) => Shown::RunStarted { id: run.to_string(), name },
                     Err(error) => warning(format!(

@@ -1,6 +1,7 @@
 //! The supervisor: starts the rank processes, gives them tasks, and knows what has become of each.
 
 mod book;
+mod desk;
 mod merge;
 mod outcome;
 mod output;
@@ -13,7 +14,7 @@ mod site;
 mod task;
 mod waits;
 
-use std::sync::mpsc::{Receiver, sync_channel};
+use std::sync::mpsc::{Receiver, channel, sync_channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -21,6 +22,8 @@ use rankbook_events::RankSet;
 use rankbook_runs::Store;
 use rankbook_wire::{Departure, FromRank, Status, Task, ToRank};
 
+use desk::Desk;
+pub(crate) use desk::text_of;
 pub(crate) use outcome::{Memory, Outcome};
 pub(crate) use process::{Heard, Loss, Placement, Process, ending_if_exited};
 use rank::{Handle, Rank};
@@ -28,6 +31,7 @@ use recorder::Recorder;
 pub(crate) use rescue::Rescue;
 pub(crate) use site::{Backend, Layout, Site};
 use task::Terms;
+pub(crate) use task::Unattended;
 
 use crate::compiler::Runtime;
 use crate::launch::Launcher;
@@ -43,9 +47,12 @@ pub(crate) struct Ranks {
     inbox: Receiver<(usize, Heard)>,
     launcher: Option<Launcher>,
     recorder: Recorder,
+    pub(crate) desk: Desk,
     pub(crate) layout: Layout,
     pub(crate) backend: Backend,
     pub(crate) has_trainer: bool,
+    /// Of the newest trainer, as the last task ended.
+    pub(crate) steps: u64,
     /// Whether any trainer of theirs has taken a step.
     pub(crate) has_trained: bool,
 }
@@ -64,12 +71,15 @@ impl Ranks {
         }
         // Bounded, so that a flood of output slows the ranks down and does not fill the kernel's memory.
         let ((outbox, inbox), size) = (sync_channel(256), layout.size);
-        let recorder = Recorder::start(store.clone(), size);
+        let (new_pleas, pleas) = channel();
+        let recorder = Recorder::start(store.clone(), size, new_pleas);
         let mut ranks = Self {
             ranks: Vec::new(),
             inbox,
             launcher,
             recorder,
+            desk: Desk::new(pleas),
+            steps: 0,
             layout,
             backend,
             has_trainer: false,
@@ -134,8 +144,29 @@ impl Ranks {
         signals: &Signals,
         show: Sink<'_>,
     ) -> Outcome {
+        let passes_on_orders = matches!(task(0), Task::Cell { .. } | Task::Step { .. } | Task::Train { .. });
+        self.run_on(Terms { speakers, passes_on_orders, ..Terms::default() }, task, signals, show)
+    }
+
+    /// Runs a task during which no order is passed on.
+    pub(crate) fn run_undisturbed(&mut self, task: Task, signals: &Signals, show: Sink<'_>) -> Outcome {
+        self.run_on(Terms::default(), |_| task.clone(), signals, show)
+    }
+
+    /// Runs a `Task::Train` that no cell waits for, until the ranks are wanted for something else.
+    pub(crate) fn run_unattended(
+        &mut self,
+        task: Task,
+        terms: Unattended<'_>,
+        signals: &Signals,
+        show: Sink<'_>,
+    ) -> Outcome {
+        self.run_on(Terms { unattended: Some(terms), ..Terms::default() }, |_| task.clone(), signals, show)
+    }
+
+    fn run_on(&mut self, terms: Terms<'_>, task: impl Fn(usize) -> Task, signals: &Signals, show: Sink<'_>) -> Outcome {
         self.ranks.iter().enumerate().for_each(|(number, rank)| rank.tell(&ToRank::Do(task(number))));
-        let mut outcome = task::supervise(self, Terms { speakers, ..Terms::default() }, signals, show);
+        let mut outcome = task::supervise(self, terms, signals, show);
         if outcome.needs_regroup {
             self.tell_all(&ToRank::Do(Task::Regroup));
             outcome.lost.extend(task::supervise(self, Terms::default(), signals, show).lost);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use rankbook_events::Shaping;
+use rankbook_events::{Reply, Shaping};
 use rankbook_wire::{Failure, Stepped, Value};
 
 use super::Loss;
@@ -20,6 +20,10 @@ pub(crate) struct Outcome {
     pub(crate) unrestored: BTreeSet<String>,
     /// The variables that evcxr's own check found to have another type.
     pub(crate) changed_types: Vec<String>,
+    /// To the task's own order.
+    pub(crate) reply: Option<Reply>,
+    /// Why a break has stopped training.
+    pub(crate) halted: Option<String>,
     pub(crate) killed_on_request: bool,
     pub(super) needs_regroup: bool,
 }

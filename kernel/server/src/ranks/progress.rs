@@ -7,7 +7,7 @@ use rankbook_events::{Progress, RunId};
 use rankbook_runs::text;
 
 use super::recorder::Recorder;
-use crate::shown::{Sink, Slot, bar, plain};
+use crate::shown::{Sink, Slot, aside, bar, plain};
 
 /// A plot is redrawn after a twentieth of the time so far, within these bounds.
 const PLOT_INTERVALS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(10));
@@ -17,6 +17,8 @@ pub(super) struct Displays {
     by_run: BTreeMap<RunId, Display>,
     /// The place of the findings, and what it shows.
     findings: (Slot, String),
+    /// The places of the bar and the plot, for a task that no cell waits for.
+    given: Option<[Slot; 2]>,
 }
 
 struct Display {
@@ -29,15 +31,19 @@ struct Display {
 }
 
 impl Displays {
+    pub(super) fn new(given: Option<[Slot; 2]>) -> Self {
+        Self { given, ..Self::default() }
+    }
+
     pub(super) fn knows(&self, run: RunId) -> bool {
         self.by_run.contains_key(&run)
     }
 
     pub(super) fn hear(&mut self, progress: Progress) {
-        let now = Instant::now();
+        let (now, [bar, plot]) = (Instant::now(), self.given.clone().unwrap_or_default());
         let display = self.by_run.entry(progress.run).or_insert_with(|| Display {
-            bar: Slot::default(),
-            plot: Slot::default(),
+            bar,
+            plot,
             unshown: None,
             began: now,
             plotted: now - PLOT_INTERVALS.0,
@@ -63,6 +69,8 @@ impl Displays {
         }
         let (slot, shown) = &mut self.findings;
         match wants_findings.then(|| recorder.findings(is_last)).flatten() {
+            Some(text) if self.given.is_some() && is_last && !text.is_empty() => show(aside(text + "\n")),
+            Some(_) if self.given.is_some() => {}
             Some(text) if is_last && !(text.is_empty() && shown.is_empty()) => show(slot.progress(text, true)),
             Some(text) if text != *shown => {
                 shown.clone_from(&text);
@@ -74,7 +82,7 @@ impl Displays {
 }
 
 fn describe(progress: &Progress) -> String {
-    let rate = (progress.step - progress.from) as f64 / (progress.elapsed_us.max(1) as f64 / 1e6);
+    let rate = progress.steps_per_second;
     let mut parts = vec![
         format!(
             "{} step {}/{}",

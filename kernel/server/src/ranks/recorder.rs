@@ -2,12 +2,12 @@
 //!
 //! Invariant: a store that fails or stalls never fails or stalls a cell. The user is told, and training goes on.
 
-use std::sync::mpsc::{Receiver, SyncSender, channel, sync_channel};
+use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rankbook_events::{RunId, Witnessed};
-use rankbook_runs::Store;
+use rankbook_runs::{Plea, Store};
 use rankbook_wire::Record;
 
 use super::Loss;
@@ -40,10 +40,10 @@ impl Inlet {
 }
 
 impl Recorder {
-    pub(super) fn start(store: Store, ranks: usize) -> Self {
+    pub(super) fn start(store: Store, ranks: usize, pleas: Sender<Plea>) -> Self {
         let ((inlet, jobs), (outbox, notices)) = (sync_channel::<Job>(256), channel());
         let thread = std::thread::spawn(move || {
-            let mut book = Book::new(store, ranks, outbox);
+            let mut book = Book::new(store, ranks, outbox, pleas);
             jobs.into_iter().map_while(|job| job).for_each(|job| job(&mut book));
             book.seal_all();
         });

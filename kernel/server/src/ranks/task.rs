@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use rankbook_events::{Progress, RankSet, Witnessed};
+use rankbook_events::{Action, Order, Progress, RankSet, Reply, Witnessed};
 use rankbook_wire::{Departure, FromRank, ToRank};
 
 use super::output::Output;
@@ -13,11 +13,13 @@ use super::process::Heard;
 use super::progress::Displays;
 use super::recorder::Recorder;
 use super::waits::Waits;
-use super::{Outcome, Ranks};
-use crate::shown::{Shown, Sink, Stream, aside};
+use super::{Outcome, Ranks, text_of};
+use crate::shown::{Shown, Sink, Slot, Stream, aside};
 use crate::signals::Signals;
 
 const TICK: Duration = Duration::from_millis(50);
+/// How soon a waiting cell is noticed, while the ranks train in the background.
+const GLANCE: Duration = Duration::from_millis(5);
 /// How long after an interrupt the ranks that go on are named, or at shutdown killed.
 const GRACE: Duration = Duration::from_secs(2);
 /// How long the other ranks may go on after a failure before the cell speaks of it.
@@ -47,6 +49,8 @@ struct Supervision<'a> {
     /// The first failure or loss, until it has been spoken of.
     untold_failure: Option<(Instant, String)>,
     displays: Displays,
+    /// Whether the ranks have an order that they have not answered.
+    has_ordered: bool,
     keep_part: Option<&'a mut dyn FnMut(Vec<u8>)>,
 }
 
@@ -59,6 +63,15 @@ pub(super) struct Terms<'a> {
     /// The ranks whose output is shown, if not all.
     pub(super) speakers: Option<&'a RankSet>,
     pub(super) keep_part: Option<&'a mut dyn FnMut(Vec<u8>)>,
+    /// The task may take steps, between which a dashboard's orders can be carried out.
+    pub(super) passes_on_orders: bool,
+    pub(super) unattended: Option<Unattended<'a>>,
+}
+
+pub(crate) struct Unattended<'a> {
+    /// For the bar and the plot.
+    pub(crate) slots: [Slot; 2],
+    pub(crate) is_cell_waiting: &'a dyn Fn() -> bool,
 }
 
 pub(super) fn supervise(ranks: &mut Ranks, terms: Terms<'_>, signals: &Signals, show: Sink<'_>) -> Outcome {
@@ -77,16 +90,27 @@ pub(super) fn supervise(ranks: &mut Ranks, terms: Terms<'_>, signals: &Signals, 
         interrupted_at: None,
         stuck_named: false,
         untold_failure: None,
-        displays: Displays::default(),
+        displays: Displays::new(terms.unattended.as_ref().map(|terms| terms.slots.clone())),
+        has_ordered: false,
         keep_part: terms.keep_part.map(|keep| keep as _),
         ranks,
         show,
     };
     let mut next_tick = Instant::now() + TICK;
     while task.stages.iter().any(|&stage| stage != Stage::Done) {
-        if let Ok((rank, heard)) = task.ranks.inbox.recv_timeout(next_tick.saturating_duration_since(Instant::now())) {
+        let rest = next_tick.saturating_duration_since(Instant::now());
+        if let Ok((rank, heard)) =
+            task.ranks.inbox.recv_timeout(terms.unattended.as_ref().map_or(rest, |_| rest.min(GLANCE)))
+        {
             task.hear(rank, heard);
             task.send_verdict();
+        }
+        match (&terms.unattended, task.ranks.desk.first()) {
+            (Some(terms), plea) if plea.is_some() || (terms.is_cell_waiting)() => {
+                task.order(Order { run: None, action: Action::Yield })
+            }
+            (None, Some(order)) if terms.passes_on_orders => task.order(order),
+            _ => {}
         }
         if terms.is_joining && (signals.wants_stop() || !task.outcome.lost.is_empty()) {
             task.ranks.ranks.iter().for_each(|rank| rank.kill());
@@ -96,12 +120,17 @@ pub(super) fn supervise(ranks: &mut Ranks, terms: Terms<'_>, signals: &Signals, 
             next_tick = Instant::now() + TICK;
         }
     }
+    // The order may be what failed, and then it would fail again.
+    if terms.passes_on_orders && task.has_ordered && !task.outcome.succeeded() {
+        task.ranks.desk.answer(Reply::Refused("the running cell has failed or was interrupted".to_owned()));
+    }
     task.outcome.failures.sort_by_key(|(rank, _)| *rank);
     task.waits.witnessed_at_the_end(&task.outcome).into_iter().for_each(|it| task.ranks.recorder.witness(it));
     task.ranks.recorder.settle();
     task.ranks.recorder.notices().for_each(&mut *task.show);
     task.displays.show(&task.ranks.recorder, true, task.show);
     task.outcome.changed_types = task.output.finish(&mut recording(&task.ranks.recorder, task.show));
+    task.outcome.halted.iter().for_each(|why| (task.show)(Shown::Text(Stream::Stdout, format!("{why}\n"))));
     task.outcome
 }
 
@@ -138,6 +167,7 @@ impl Supervision<'_> {
                 self.outcome.failures.extend(done.failure.map(|failure| (rank, failure)));
                 self.outcome.needs_regroup |= done.needs_regroup;
                 self.ranks.has_trainer |= done.steps.is_some();
+                self.ranks.steps = done.steps.unwrap_or(0);
                 self.ranks.has_trained |= done.steps > Some(0);
             }
             Heard::Message(FromRank::Value(value)) => drop(self.outcome.values.insert(rank, value)),
@@ -146,6 +176,8 @@ impl Supervision<'_> {
                 let stream = if text.starts_with("warning:") { Stream::Stderr } else { Stream::Stdout };
                 (self.show)(Shown::Text(stream, text + "\n"));
             }
+            Heard::Message(FromRank::Reply(reply)) => self.hear_reply(reply),
+            Heard::Message(FromRank::Halted(why)) => self.outcome.halted = Some(why),
             Heard::Message(FromRank::Remember { memos, shaping }) => {
                 let memory = self.outcome.memories.entry(rank).or_default();
                 memory.memos.extend(memos);
@@ -162,6 +194,26 @@ impl Supervision<'_> {
             Heard::Message(FromRank::Waiting { round, wait }) => self.waits.hear(rank, round, wait),
             Heard::Message(FromRank::Status(_) | FromRank::Record(_)) => {}
         }
+    }
+
+    /// Only while every rank would take it at the same step.
+    fn order(&mut self, order: Order) {
+        if !self.has_ordered && self.interrupted_at.is_none() && self.working().count() == self.stages.len() {
+            self.has_ordered = true;
+            self.tell(Stage::Working, &ToRank::Order(order));
+        }
+    }
+
+    fn hear_reply(&mut self, reply: Reply) {
+        if !std::mem::take(&mut self.has_ordered) {
+            self.outcome.reply = Some(reply);
+            return;
+        }
+        self.catch_up();
+        if matches!(reply, Reply::Inspected(_) | Reply::Branched { .. }) {
+            (self.show)(Shown::Text(Stream::Stdout, text_of(&reply) + "\n"));
+        }
+        self.ranks.desk.answer(reply);
     }
 
     fn note_failure(&mut self, text: String) {

@@ -44,7 +44,9 @@ pub(crate) fn steps(by_rank: &[VecDeque<Stepped>], asked: u64) -> Option<Forms> 
     let line = |first: String, middle: Vec<String>, last: [String; 2]| [vec![first], middle, last.to_vec()].concat();
     let mut rows = vec![line("step".to_owned(), titles, ["scale".to_owned(), "update".to_owned()])];
     rows.extend(steps.iter().map(|step| {
-        let losses = by_rank.iter().map(|own| own.iter().find(|own| own.step == step.step).map(|own| own.loss));
+        let losses = by_rank.iter().map(|own| {
+            own.iter().find(|own| own.step == step.step && own.is_skipped == own.overflow.is_some()).map(|own| own.loss)
+        });
         let losses = match is_folded {
             true => spread(losses.enumerate().filter_map(|(rank, loss)| Some((rank, loss?))).collect()),
             false => losses.map(|loss| loss.map_or("-".to_owned(), text::number)).collect(),
@@ -100,14 +102,17 @@ fn scale(step: &Stepped) -> String {
 }
 
 fn update(step: &Stepped) -> String {
-    step.overflow.as_ref().map_or("applied".to_owned(), |overflow| {
-        format!(
-            "skipped: overflow in {} on {}, {}",
-            overflow.origin,
-            RankSet::from(&overflow.ranks[..]),
-            overflow.tensors_in_brief()
-        )
-    })
+    step.overflow.as_ref().map_or(
+        if step.is_skipped { "left out by :skip" } else { "applied" }.to_owned(),
+        |overflow| {
+            format!(
+                "skipped: overflow in {} on {}, {}",
+                overflow.origin,
+                RankSet::from(&overflow.ranks[..]),
+                overflow.tensors_in_brief()
+            )
+        },
+    )
 }
 
 #[cfg(test)]
@@ -123,7 +128,8 @@ mod tests {
         assert!(all_differ.ends_with("[rank 31] 31\nThe values of ranks 32-999 differ too, and are left out."));
 
         let loss = |rank| if rank == 7 { -f32::NAN } else { 1000.0 - rank as f32 };
-        let stepped = |rank| Stepped { step: 1, loss: loss(rank), scales: (1.0, 1.0), overflow: None };
+        let stepped =
+            |rank| Stepped { step: 1, loss: loss(rank), scales: (1.0, 1.0), overflow: None, is_skipped: false };
         assert_eq!(
             text(steps(&(0..1000).map(|rank| [stepped(rank)].into()).collect::<Vec<_>>(), 1)),
             "step        lowest loss  mean loss   highest loss  scale  update\n   \

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use rankbook_events::RankSet;
+use rankbook_events::{RankSet, Shaping};
 use rankbook_wire::Task;
 
 use super::journal::Entry;
@@ -66,7 +66,7 @@ impl Session {
 
     fn compile_and_run(&mut self, cell: &Arc<Cell>, number: u64, show: Sink<'_>) -> Result<(), CellError> {
         let known_before: BTreeSet<String> = self.compiler.variables.keys().cloned().collect();
-        let mut outcome = None::<Outcome>;
+        let (mut outcome, mut builds_a_trainer) = (None::<Outcome>, false);
         let request = Request::Evaluate(cell.code.clone());
         let evaluated = self.compiler.ask(request, Some(&self.signals), |compiled, generated| {
             let Some(ranks) = self.ranks.as_mut().filter(|_| !self.signals.wants_stop()) else { return Ran::NotAtAll };
@@ -75,6 +75,8 @@ impl Session {
             let serial = self.journal.entries.len() as u64;
             let task = |_| Task::Cell { library: library.clone(), function: function.clone(), serial, replay: None };
             let outcome = outcome.insert(ranks.run_each(task, cell.on.as_ref(), &self.signals, show));
+            let mut shapings = outcome.memories.values().flat_map(|memory| &memory.shapings);
+            builds_a_trainer |= shapings.any(|shaping| matches!(shaping, Shaping::Built(_)));
             if outcome.changed_types.is_empty() {
                 self.journal.entries.push(Entry {
                     number,
@@ -87,6 +89,11 @@ impl Session {
             }
             outcome.for_evcxr()
         });
+        if builds_a_trainer {
+            self.end_training("ended, since a newer trainer was built", show);
+        } else if outcome.as_ref().is_some_and(|outcome| outcome.halted.is_some()) {
+            self.hold_training(true, show);
+        }
         match evaluated {
             // evcxr loses the place of an error in a `use`, except when it only checks.
             Err(evcxr::Error::CompilationErrors(errors))

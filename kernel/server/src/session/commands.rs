@@ -2,7 +2,7 @@
 
 use rankbook_wire::Task;
 
-use super::{Session, failure, shell};
+use super::{Session, shell};
 use crate::compiler::{Evaluated, Ran, Request};
 use crate::rich::by_rank;
 use crate::shown::{CellError, Shown, Sink, Stream};
@@ -14,7 +14,8 @@ impl Session {
             Command::Ranks(layout) => self.choose_ranks(layout, show)?,
             Command::On(_) => return Ok(()),
             Command::Recover => return self.recover(show),
-            Command::Status => by_rank::status(&self.ranks(show)?.status()),
+            Command::Status => by_rank::status(&self.ranks(show)?.status()) + &self.describe_training(),
+            Command::Steer(steering) => self.steer(steering, show)?,
             Command::Step(count) => return self.step(count, show),
             Command::Restart => self.restart(show)?,
             Command::Clear => {
@@ -41,22 +42,12 @@ impl Session {
     }
 
     fn step(&mut self, count: u64, show: Sink<'_>) -> Result<(), CellError> {
-        self.require_survivors(show)?;
-        let Some(ranks) = self.ranks.as_mut().filter(|ranks| ranks.has_trainer) else {
-            return Err(CellError::command(
-                "there is no trainer to step\nhelp: build one with Trainer::builder(&params)",
-            ));
-        };
-        let outcome = ranks.run(Task::Step { count }, &self.signals, show);
+        let signals = self.signals.clone();
+        let outcome = self.trainer_ranks(show)?.run(Task::Step { count }, &signals, show);
         if let Some(table) = by_rank::steps(&outcome.steps, count) {
             show(Shown::Display(table));
         }
-        if outcome.succeeded() {
-            return Ok(());
-        }
-        let mut error = failure::explain(&outcome, &self.history);
-        error.text += &failure::what_survives(&Default::default(), self.ranks.as_ref());
-        Err(error)
+        self.check_outcome(&outcome)
     }
 
     fn add_dependency(&mut self, line: String, show: Sink<'_>) -> Result<String, CellError> {

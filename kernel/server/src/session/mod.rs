@@ -1,5 +1,6 @@
 //! A notebook's state, and the running of its cells one after another.
 
+mod background;
 mod code;
 mod commands;
 mod failure;
@@ -7,10 +8,12 @@ mod journal;
 mod recover;
 mod shell;
 mod start;
+mod steering;
 
 use std::path::Path;
 use std::sync::Arc;
 
+use rankbook_events::Break;
 use rankbook_runs::Store;
 
 use crate::assist::Names;
@@ -19,6 +22,7 @@ use crate::ranks::{Layout, Ranks};
 use crate::shown::{CellError, Sink};
 use crate::signals::Signals;
 use crate::source::{Cell, Command, History, split_commands};
+use background::Background;
 use journal::Journal;
 use recover::Recovery;
 
@@ -40,6 +44,9 @@ pub(crate) struct Session {
     dependencies: Vec<String>,
     /// Whether the compiler is a new one, which has yet to be given the dependencies and items.
     owes_definitions: bool,
+    background: Option<Background>,
+    /// They last as long as the ranks, and through a recovery.
+    breaks: Vec<Break>,
 }
 
 impl Session {
@@ -57,6 +64,8 @@ impl Session {
             recovery: None,
             dependencies: Vec::new(),
             owes_definitions: false,
+            background: None,
+            breaks: Vec::new(),
         }
     }
 

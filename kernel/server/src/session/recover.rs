@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use rankbook_events::RankSet;
+use rankbook_events::{Action, Order, RankSet};
 use rankbook_wire::Task;
 
 use super::commands::as_command;
@@ -68,6 +68,7 @@ impl Session {
         for part in recovery.rescue.iter().map(Rescue::parts).collect::<Result<Vec<_>, _>>()?.into_iter().flatten() {
             self.run_or_fail(Task::Restore(part?), show)?;
         }
+        self.run_or_fail(Task::Obey(Order { run: None, action: Action::Breaks(self.breaks.clone()) }), show)?;
         Ok(self.run_or_fail(Task::Revive, show)?.unrestored.into_iter().collect())
     }
 

@@ -71,6 +71,7 @@ impl Session {
     pub(super) fn stop_ranks(&mut self) -> Result<String, CellError> {
         let mut dropped: Vec<String> = self.compiler.variables.keys().cloned().collect();
         as_command(self.compiler.forget_variables())?;
+        (self.background, self.breaks) = Default::default();
         self.journal = Journal { earlier_definitions: self.history.definitions(), ..Journal::default() };
         if self.ranks.take().is_some_and(|ranks| ranks.has_trainer) | self.recovery.take().is_some() {
             dropped.push("Trainer::latest()".to_owned());

@@ -2,6 +2,7 @@
 
 use rankbook_events::RankSet;
 
+use super::steering::{self, Steering};
 use crate::MAX_RANKS;
 use crate::ranks::{Backend, Layout};
 
@@ -13,6 +14,7 @@ pub(crate) enum Command {
     Recover,
     Status,
     Step(u64),
+    Steer(Steering),
     Restart,
     Clear,
     Help,
@@ -30,6 +32,16 @@ pub(crate) const HELP: &str = "\
 :on 0,2-3        run the cell's Rust on those ranks only; its variables end with the cell
 :status          show each rank's host, pid, device, memory and step
 :step [N]        take N steps of the newest trainer, and show each rank's loss
+:train N         take N steps in the background; other cells run between two of them
+:pause           stop background training after this step
+:resume          go on with it
+:wait            wait until it ends, pauses or meets a break
+:set lr X        change the learning rate from the next step; `:set loss_scale X` the scale
+:break EVENT     stop training at: overflow, spike, step N, or when SERIES > X; off ends all
+:skip STEP       that step will use up its batch and update nothing; off forgets those to come
+:inspect STEP    take that step again, changing nothing, and name the layer and rows at fault
+:rewind STEP     go back to just after that step, as a new run
+                 --redo makes the later :set and set_loss again as their steps come
 :recover         after a rank is lost: start all ranks again, at the last whole step
 :restart         restart the ranks and drop all variables
 :clear           the same, and also forget functions, types and dependencies
@@ -104,16 +116,16 @@ pub(crate) fn marked_lines(text: &str) -> impl Iterator<Item = (&str, bool)> {
 fn parse(line: &str) -> Result<Command, String> {
     let without_comment = line.split_once(" //").map_or(line, |(command, _)| command);
     let words: Vec<&str> = without_comment.split_whitespace().collect();
+    if let Some(steering) = steering::parse(&words) {
+        return steering.map(Command::Steer);
+    }
     match words.as_slice() {
         [":ranks", ..] => parse_ranks(without_comment),
         [":on", list @ ..] => parse_on(&list.join(" ")),
         [":recover"] => Ok(Command::Recover),
         [":status"] => Ok(Command::Status),
         [":step"] => Ok(Command::Step(1)),
-        [":step", count] => match count.replace('_', "").parse() {
-            Ok(count @ 1..) => Ok(Command::Step(count)),
-            _ => Err(format!(":step takes a number of steps from 1, not {count:?}")),
-        },
+        [":step", count] => steering::whole(":step", "a number of steps", count, 1).map(Command::Step),
         [":restart"] => Ok(Command::Restart),
         [":clear"] => Ok(Command::Clear),
         [":help"] => Ok(Command::Help),

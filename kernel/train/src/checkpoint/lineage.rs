@@ -7,7 +7,8 @@ const MAX_ANCESTORS: usize = 100;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Lineage {
-    /// The id of the run that `build` or `resume` began. A recovery keeps it.
+    /// The id of the run that `build` or `resume` began, and after a rewind `/` and that of its run. A
+    /// recovery keeps it.
     branch: String,
     /// The branches before it, each with the step at which it was left.
     ancestors: Vec<(String, u64)>,
@@ -20,12 +21,24 @@ impl Lineage {
 
     pub(crate) fn branched_at(&self, step: u64, branch: String) -> Self {
         let kept = &self.ancestors[self.ancestors.len().saturating_sub(MAX_ANCESTORS - 1)..];
-        Self { branch, ancestors: [kept, &[(self.branch.clone(), step)]].concat() }
+        let ancestors = kept.iter().cloned().chain([(self.branch.clone(), step)]);
+        Self { branch, ancestors: ancestors.map(|(branch, left)| (branch, left.min(step))).collect() }
+    }
+
+    pub(crate) fn rewound_to(&self, step: u64, run: &str) -> Self {
+        let trunk = self.branch.split('/').next().unwrap_or_default();
+        self.branched_at(step, format!("{trunk}/{run}"))
+    }
+
+    /// Whether `other` is this one after a rewind. A recovery with no survivor knows only the one before.
+    pub(crate) fn was_rewound_into(&self, other: &Self) -> bool {
+        other.branch.split_once('/').is_some_and(|(trunk, _)| trunk == self.branch)
     }
 
     /// Whether it leads through the checkpoint that `writer` saved at this step.
     pub(super) fn includes(&self, writer: &Self, step: u64) -> bool {
         writer.branch == self.branch
+            || self.was_rewound_into(writer)
             || self.ancestors.iter().any(|(branch, left)| *branch == writer.branch && step <= *left)
     }
 }

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 pub(crate) use lineage::Lineage;
 pub(crate) use saver::{Saver, save_once};
 use serde::{Deserialize, Serialize};
-pub(crate) use shelf::read_newest;
+pub(crate) use shelf::{of_lineage, read_newest};
 
 use crate::loss_scale::ScaleState;
 use crate::params::Tensors;
@@ -70,6 +70,9 @@ pub(crate) struct Facts {
     pub(crate) batches: u64,
     /// Only a dynamic scale is state.
     pub(crate) loss_scale: Option<ScaleState>,
+    /// A fixed scale is state too, once `:set` has changed it.
+    #[serde(default)]
+    pub(crate) fixed_scale: Option<ScaleState>,
     pub(crate) optimizers: Vec<OptimizerState>,
     /// No rank has all of the optimizers' tensors.
     pub(crate) is_spread: bool,

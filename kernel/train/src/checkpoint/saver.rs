@@ -47,6 +47,10 @@ impl Saver {
         self.integrated
     }
 
+    pub(crate) fn interval(&self) -> u64 {
+        self.every
+    }
+
     pub(crate) fn is_due(&self, step: u64) -> bool {
         step.is_multiple_of(self.every)
     }

@@ -10,13 +10,22 @@ use super::folder::{self, Unreadable};
 use super::{Lineage, Snapshot};
 use crate::{Result, refuse};
 
+/// Its sequence and its step.
+fn numbers_of(folder: &Path) -> Option<(u64, u64)> {
+    let (sequence, step) = folder.file_name()?.to_str()?.split_once("-step-")?;
+    sequence.parse().ok().zip(step.parse().ok())
+}
+
+/// The steps and folders of a lineage's checkpoints. One that has a manifest may yet be damaged.
+pub(crate) fn of_lineage(dir: &Path, lineage: &Lineage) -> Vec<(u64, PathBuf)> {
+    let all = list(dir).unwrap_or_default().into_iter().map(|(_, folder)| folder);
+    let own = all.filter(|folder| folder::has_manifest(folder) && folder::lies_on(lineage, folder) == Some(true));
+    own.filter_map(|folder| Some((numbers_of(&folder)?.1, folder))).collect()
+}
+
 /// The newest first.
 fn list(dir: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
-    let numbered = |path: PathBuf| {
-        let (sequence, step) = path.file_name()?.to_str()?.split_once("-step-")?;
-        step.parse::<u64>().ok()?;
-        Some((sequence.parse().ok()?, path))
-    };
+    let numbered = |path: PathBuf| Some((numbers_of(&path)?.0, path));
     let mut all: Vec<_> = fs::read_dir(dir)?.flatten().filter_map(|entry| numbered(entry.path())).collect();
     all.sort_by(|a, b| b.cmp(a));
     Ok(all)

@@ -58,6 +58,10 @@ impl Dataset {
         (self.slice(0, rows), self.slice(rows, self.rows - rows))
     }
 
+    pub(crate) fn columns(&self) -> &[(String, Tensor)] {
+        &self.columns
+    }
+
     pub(super) fn names(&self) -> Vec<String> {
         self.columns.iter().map(|(name, _)| name.clone()).collect()
     }
@@ -71,7 +75,7 @@ impl Dataset {
         self.map(rows, |column| column.narrow(0, start, rows)).expect("the rows lie in every column")
     }
 
-    pub(super) fn select(&self, rows: &[u32]) -> Result<Self> {
+    pub(crate) fn select(&self, rows: &[u32]) -> Result<Self> {
         self.map(rows.len(), |column| column.index_select(&Tensor::new(rows, column.device())?, 0))
     }
 

@@ -23,6 +23,7 @@ impl Share {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Rows {
     pub(crate) data: Dataset,
     /// Their places in the source.

@@ -6,6 +6,7 @@ mod buckets;
 mod fusion;
 mod order;
 mod pass;
+mod watch;
 
 pub(crate) use adasum::adasum;
 pub(crate) use auto::Tuner;
@@ -14,6 +15,7 @@ pub use fusion::{CostModel, Fusion};
 pub(crate) use fusion::{DEFAULT_BUCKET_BYTES, Gradient};
 pub(crate) use order::backward_order;
 pub(crate) use pass::{PassKind, backward, on_gradient};
+pub(crate) use watch::{is_finite, watching};
 
 /// How the ranks' gradients become one update.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

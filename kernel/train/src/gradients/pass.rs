@@ -69,6 +69,7 @@ pub(crate) fn backward(
 
 /// The hook. It does nothing outside a step, or for a parameter that the step does not train.
 pub(crate) fn on_gradient(node: TensorId, gradient: &Tensor) -> Result<()> {
+    super::watch::see(node, gradient)?;
     UNDER_WAY.with_borrow_mut(|pass| {
         let Some(pass) = pass else { return Ok(()) };
         let Some(&slot) = pass.buckets.slot_of_node.get(&node) else { return Ok(()) };

@@ -7,9 +7,6 @@ use candle_nn::var_builder::SimpleBackend;
 use super::{Kind, Parameter, Params, init};
 use crate::{Result, lock, refuse};
 
-/// PyTorch's names for the statistics of a batch norm.
-const BUFFERS: [&str; 2] = ["running_mean", "running_var"];
-
 pub(super) struct Source(pub(super) Params);
 
 impl SimpleBackend for Source {
@@ -35,10 +32,9 @@ impl SimpleBackend for Source {
         let master =
             stored.map_or_else(|| Tensor::new(init::values(shared.seed, name, &shape, hint), &Device::Cpu), Ok)?;
         let master = master.to_device(&shared.device)?;
-        let is_buffer = BUFFERS.iter().any(|buffer| name.rsplit('.').next() == Some(buffer));
         let parameter = Parameter::new(name, shape, master, dtype)?;
         let node = parameter.node.clone();
-        table.by_name.insert(name.to_owned(), (parameter, if is_buffer { Kind::Buffer } else { Kind::Trained }));
+        table.by_name.insert(name.to_owned(), (parameter, Kind::by_name(name)));
         table.revision += 1;
         Ok(node)
     }

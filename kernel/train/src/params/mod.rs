@@ -175,6 +175,19 @@ impl Params {
         Ok(())
     }
 
+    pub(crate) fn set_kind(&self, name: &str, kind: Kind) {
+        lock(&self.0.table).by_name.get_mut(name).into_iter().for_each(|entry| entry.1 = kind);
+    }
+
+    /// The same masters, for a model that computes in f32.
+    pub(crate) fn in_f32(&self) -> Result<Self> {
+        let twin = Self::unregistered(Precision::F32, self.seed(), self.0.device.clone());
+        for (parameter, kind) in self.with_kinds() {
+            twin.adopt(&parameter.name, &parameter.whole_master()?, DType::F32, kind)?;
+        }
+        Ok(twin)
+    }
+
     /// In order of name.
     pub(crate) fn with_kinds(&self) -> Vec<(Parameter, Kind)> {
         lock(&self.0.table).by_name.values().cloned().collect()

@@ -17,6 +17,17 @@ pub(crate) enum Kind {
     Buffer,
 }
 
+impl Kind {
+    /// Until it is frozen. The buffers have PyTorch's names for the statistics of a batch norm.
+    pub(crate) fn by_name(name: &str) -> Self {
+        if matches!(name.rsplit('.').next(), Some("running_mean" | "running_var")) {
+            Self::Buffer
+        } else {
+            Self::Trained
+        }
+    }
+}
+
 /// Clones share the tensors.
 #[derive(Clone)]
 pub(crate) struct Parameter {

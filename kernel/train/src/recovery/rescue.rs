@@ -9,6 +9,7 @@ use crate::Result;
 use crate::checkpoint::Facts;
 use crate::context::{Cause, Context};
 use crate::params::{Kind, Params};
+use crate::trainer::debugger::Choices;
 
 const PART_BYTES: usize = 1 << 20;
 
@@ -39,7 +40,8 @@ pub(super) enum Piece {
     Trainer {
         id: RunId,
         name: String,
-        facts: Facts,
+        facts: Box<Facts>,
+        choices: Choices,
     },
     End,
 }
@@ -56,7 +58,8 @@ pub fn rescue(send: &mut dyn FnMut(Vec<u8>)) -> Result<()> {
                 packer.add_values(&moment.flatten_all()?)?;
                 packer.add(&Piece::Moment { name, shape: moment.dims().to_vec() })?;
             }
-            packer.add(&Piece::Trainer { id: run.first_id, name: run.name().to_owned(), facts: run.facts() })?;
+            let (id, name) = (run.first_id, run.name().to_owned());
+            packer.add(&Piece::Trainer { id, name, facts: Box::new(run.facts()), choices: run.choices() })?;
         }
         packer.add(&Piece::End)?;
     }

@@ -95,7 +95,10 @@ impl Restorer {
                 let moment = self.tensor(shape)?;
                 self.moments.insert(name, moment);
             }
-            Piece::Trainer { id, name, facts } => self.restore_trainer(id, &name, facts)?,
+            Piece::Trainer { id, name, facts, choices } => {
+                registry::runs().iter().filter(|run| run.first_id == id).try_for_each(|run| run.adopt(&choices))?;
+                self.restore_trainer(id, &name, *facts)?;
+            }
             Piece::End => {
                 if let Some((params, false)) = self.model.take() {
                     let file = put_aside(&params)?;

@@ -10,6 +10,7 @@ mod data;
 mod evaluate;
 mod fusion;
 mod gpu_kernels;
+mod inspect;
 mod layers;
 mod loss_scale;
 mod models;
@@ -20,6 +21,8 @@ mod parity;
 mod pretrained;
 mod readers;
 mod recovery;
+mod rewind;
+mod steering;
 mod steps;
 mod streams;
 
@@ -28,7 +31,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rankbook_collective::{Departure, shm};
-use rankbook_events::{Event, Progress, RunId, RunSetup, Shaping};
+use rankbook_events::{Action, Event, Order, Progress, Reply, RunId, RunSetup, Shaping};
 
 use crate::context::{Context, Recorder};
 use crate::prelude::*;
@@ -43,11 +46,33 @@ struct Tape {
     runs: Mutex<Vec<RunId>>,
     notices: Mutex<Vec<String>>,
     memos: Mutex<Vec<u8>>,
+    replies: Mutex<Vec<Reply>>,
 }
 
 impl Tape {
     fn pick<T>(&self, pick: impl Fn(Event) -> Option<T>) -> Vec<T> {
         self.events.lock().unwrap().iter().cloned().filter_map(pick).collect()
+    }
+
+    /// Only rank 0 hears the reply.
+    fn order(&self, action: Action) -> Result<Option<Reply>> {
+        crate::steering::begin_task();
+        crate::steering::obey(Order { run: None, action })?;
+        Ok(self.replies.lock().unwrap().pop())
+    }
+
+    #[track_caller]
+    fn obey(&self, action: Action) -> Result<()> {
+        let reply = self.order(action)?;
+        assert!(!matches!(reply, Some(Reply::Refused(_))), "{reply:?}");
+        Ok(())
+    }
+
+    #[track_caller]
+    fn assert_reply(&self, action: Action, expected: &str) -> Result<()> {
+        let reply = format!("{:?}", self.order(action)?);
+        assert!(rank() > 0 || reply.contains(expected), "{expected:?} is not in {reply}");
+        Ok(())
     }
 
     fn note(&self, what: &str, run: RunId, detail: &str) {
@@ -78,6 +103,14 @@ impl Recorder for Tape {
 
     fn notice(&self, text: String) {
         self.notices.lock().unwrap().push(text);
+    }
+
+    fn reply(&self, reply: Reply) {
+        self.replies.lock().unwrap().push(reply);
+    }
+
+    fn halted(&self, why: String) {
+        self.notice(why);
     }
 
     fn remember(&self, memos: Vec<u8>, _shaping: Option<Shaping>) {

@@ -24,9 +24,28 @@ pub(super) struct Readings {
 
 pub(super) struct Agreement {
     pub(super) overflow: Option<Overflow>,
-    pub(super) stop: bool,
+    pub(super) wishes: Wishes,
     pub(super) mean_loss: f64,
     pub(super) grad_norm: f64,
+}
+
+/// What is to happen after a step.
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
+pub(super) struct Wishes {
+    pub(super) stop: bool,
+    pub(super) orders: bool,
+    pub(super) snapshot: bool,
+}
+
+impl Wishes {
+    /// Sums `values` over the ranks. One rank is enough to stop or to have orders, and all must want a snapshot.
+    #[track_caller]
+    pub(super) fn pool(self, world: &Group, values: &[f64]) -> Result<(Vec<f64>, Self)> {
+        let own = [values, &[self.stop, self.orders, !self.snapshot].map(f64::from)].concat();
+        let mut sums = world.all_reduce(&Tensor::new(own, &Device::Cpu)?, Reduce::Sum)?.to_vec1::<f64>()?;
+        let votes = sums.split_off(values.len());
+        Ok((sums, Self { stop: votes[0] > 0.0, orders: votes[1] > 0.0, snapshot: votes[2] == 0.0 }))
+    }
 }
 
 impl Readings {
@@ -52,18 +71,11 @@ impl Readings {
     }
 }
 
-pub(super) fn agree(
-    world: &Group,
-    step: u64,
-    buckets: &Buckets,
-    own: &Readings,
-    wants_stop: bool,
-) -> Result<Agreement> {
+pub(super) fn agree(world: &Group, step: u64, buckets: &Buckets, own: &Readings, wishes: Wishes) -> Result<Agreement> {
     let squares: f64 = own.squares.iter().sum();
     // Sums of f32 values cannot overflow in f64, so each sum is finite exactly if all of its terms are.
-    let mine = Tensor::new(&[own.means[0], own.faults.iter().sum(), squares, f64::from(wants_stop)], &Device::Cpu)?;
-    let sums = world.all_reduce(&mine, Reduce::Sum)?.to_vec1::<f64>()?;
-    let [losses, faults, all_squares, stops] = sums[..] else { unreachable!("four values were summed") };
+    let (sums, wishes) = wishes.pool(world, &[own.means[0], own.faults.iter().sum(), squares])?;
+    let [losses, faults, all_squares] = sums[..] else { unreachable!("three values were summed") };
 
     let origin = if !losses.is_finite() {
         Some(Origin::Forward)
@@ -74,7 +86,7 @@ pub(super) fn agree(
     };
     Ok(Agreement {
         overflow: origin.map(|origin| attribute(world, step, buckets, own, origin)).transpose()?,
-        stop: stops > 0.0,
+        wishes,
         mean_loss: losses / world.size() as f64,
         grad_norm: squares.sqrt(),
     })

@@ -3,10 +3,11 @@
 use std::cell::RefCell;
 
 use candle_core::Tensor;
+use candle_nn::VarBuilder;
 
 use super::groups::{DEFAULT, ParameterGroup};
 use super::hooks::Hook;
-use super::{ByHand, Loss, Settings, Step, Trainer};
+use super::{ByHand, Loss, LossMaker, Settings, Step, Trainer};
 use crate::Result;
 use crate::checkpoint::Checkpoints;
 use crate::data::{Batch, Dataset, Loader};
@@ -15,6 +16,8 @@ use crate::loss_scale::LossScale;
 use crate::optimizer::{Rule, Schedule};
 use crate::params::{Params, Precision, has_prefix};
 
+const DEFAULT_SNAPSHOT_BUDGET: usize = 1 << 30;
+
 /// The settings of a [`Trainer`] that is yet to be built.
 #[must_use]
 pub struct TrainerBuilder {
@@ -22,6 +25,7 @@ pub struct TrainerBuilder {
     pub(super) settings: Settings,
     pub(super) loader: Option<Loader>,
     pub(super) loss: Option<Loss>,
+    pub(super) loss_maker: Option<LossMaker>,
     pub(super) by_hand: Option<ByHand>,
     pub(super) checkpoints: Option<Checkpoints>,
 }
@@ -43,8 +47,17 @@ impl TrainerBuilder {
             is_by_hand: false,
             hooks: Vec::new(),
             saver: None,
+            snapshot_budget: DEFAULT_SNAPSHOT_BUDGET,
         };
-        Self { params: params.clone(), settings, loader: None, loss: None, by_hand: None, checkpoints: None }
+        Self {
+            params: params.clone(),
+            settings,
+            loader: None,
+            loss: None,
+            loss_maker: None,
+            by_hand: None,
+            checkpoints: None,
+        }
     }
 
     fn set(mut self, change: impl FnOnce(&mut Settings)) -> Self {
@@ -91,7 +104,20 @@ impl TrainerBuilder {
 
     /// Gives the mean loss of one rank's rows. The objective is the mean of that over the ranks.
     pub fn loss(self, loss: impl FnMut(&Batch) -> Result<Tensor> + 'static) -> Self {
-        Self { loss: Some(Box::new(loss)), ..self }
+        Self { loss: Some(Box::new(loss)), loss_maker: None, ..self }
+    }
+
+    /// In place of `loss`: builds the model and gives its loss, so that `:inspect` can build both again in f32.
+    pub fn loss_with<L>(self, mut build: impl FnMut(VarBuilder<'static>) -> Result<L> + 'static) -> Self
+    where
+        L: FnMut(&Batch) -> Result<Tensor> + 'static,
+    {
+        Self { loss_maker: Some(Box::new(move |builder| Ok(Box::new(build(builder)?)))), ..self }
+    }
+
+    /// The host memory that each rank may fill with snapshots for `:inspect` and `:rewind`. The default is 1 GiB.
+    pub fn snapshot_budget(self, bytes: usize) -> Self {
+        self.set(|settings| settings.snapshot_budget = bytes)
     }
 
     /// Takes the place of the standard step, and gives the loss to record. `loss` then serves only `evaluate`.

@@ -3,12 +3,15 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 use rankbook_collective::Reduce;
 use rankbook_events::{Decision, Event, Phase, ScaleChange};
 
+use super::agreement::Wishes;
+use super::debugger::breaks;
 use super::groups::Target;
 use super::{Loss, Machinery, Run, Step, StepOutcome, as_scalar};
+use crate::group::Group;
 use crate::params::{Kind, Parameter};
 use crate::stopwatch::{self, Stopwatch};
 use crate::{Result, ambient, mended, refuse};
@@ -23,18 +26,41 @@ struct Ending {
     means: Vec<f64>,
     logged_names: Vec<String>,
     mean_loss: f64,
-    stop: bool,
+    wishes: Wishes,
     buffers: Vec<(Parameter, Tensor)>,
 }
 
 impl Run {
     #[track_caller]
     pub(super) fn step(&self) -> Result<StepOutcome> {
-        let mut machinery = self.machinery("step")?;
-        let Machinery { loss, by_hand, work } = &mut *machinery;
+        drop(self.machinery("step")?);
         self.check_not_torn()?;
-        let (began, stopwatch, _graph) = (Instant::now(), Stopwatch::start(), mended::Graph::recorded(true));
+        self.before_step()?;
+        let began = Instant::now();
+        let outcome = self.bare_step()?;
+        self.after_step(&outcome, began.elapsed());
+        if outcome.step.is_multiple_of(CHECKSUM_INTERVAL) {
+            self.record_checksums();
+        }
+        self.checkpoint_if_due(outcome.step)?;
+        Ok(outcome)
+    }
+
+    pub(super) fn wishes(&self) -> Wishes {
+        let (stop, orders) = (self.context.wants_stop(), self.context.mailbox.has_orders());
+        Wishes { stop, orders, snapshot: self.timeline.borrow().snapshots.is_worth_another() }
+    }
+
+    /// A step without what happens between two.
+    #[track_caller]
+    pub(super) fn bare_step(&self) -> Result<StepOutcome> {
         let number = self.counts().0 + 1;
+        if self.timeline.borrow().skips.contains(&number) {
+            return self.leave_out(number);
+        }
+        let mut machinery = self.machinery("step")?;
+        let Machinery { loss, by_hand, work, .. } = &mut *machinery;
+        let (began, stopwatch, _graph) = (Instant::now(), Stopwatch::start(), mended::Graph::recorded(true));
         let scope = self.recording.enter(Some(number));
         work.timed.clear();
         let mut step = Step::begin(self, work, number);
@@ -57,13 +83,21 @@ impl Run {
             phases: stopwatch.read(),
         }));
         scope.complete();
-        drop(stopwatch);
-        torn?;
-        if number.is_multiple_of(CHECKSUM_INTERVAL) {
-            self.record_checksums();
-        }
-        self.checkpoint_if_due(number)?;
-        Ok(outcome)
+        torn.map(|()| outcome)
+    }
+
+    /// The loss is not even called, since its batch may be what it cannot bear.
+    #[track_caller]
+    fn leave_out(&self, number: u64) -> Result<StepOutcome> {
+        let scope = self.recording.enter(Some(number));
+        let (_, wishes) = self.wishes().pool(&Group::world_of(&self.context).on_behalf_of("a skipped step"), &[])?;
+        let mut state = self.state.borrow_mut();
+        let usual_by_hand = (state.batches + state.steps / 2).checked_div(state.steps);
+        state.batches += usual_by_hand.filter(|_| self.settings.is_by_hand).unwrap_or(self.settings.accumulate);
+        state.steps = number;
+        self.recording.for_this_rank(Event::LeftOut { step: number });
+        scope.complete();
+        Ok(StepOutcome { skipped: true, wishes, ..StepOutcome::without_figures(number, state.scale.scale) })
     }
 
     /// The store compares the ranks', so this needs no collective. It never fails a step.
@@ -87,7 +121,7 @@ impl Step<'_> {
         if self.undo.is_some() {
             self.close(means[0])?;
         }
-        Ok(Ending { means, logged_names, mean_loss: agreed.mean_loss, stop: agreed.stop, buffers })
+        Ok(Ending { means, logged_names, mean_loss: agreed.mean_loss, wishes: agreed.wishes, buffers })
     }
 
     #[track_caller]
@@ -104,16 +138,15 @@ impl Step<'_> {
         let means = Tensor::cat(&[vec![loss], logged].concat(), 0)?;
         self.run.context.wait_for_device()?;
         let means = means.to_vec1::<f64>()?;
-        let (mean_loss, stop) = self.close(means[0])?;
-        Ok(Ending { means, logged_names, mean_loss, stop, buffers })
+        let (mean_loss, wishes) = self.close(means[0])?;
+        Ok(Ending { means, logged_names, mean_loss, wishes, buffers })
     }
 
-    /// Until every rank has come this far, the step can be undone. It gives the mean loss, and whether to stop.
+    /// Until every rank has come this far, the step can be undone. It gives the mean loss.
     #[track_caller]
-    fn close(&self, loss: f64) -> Result<(f64, bool)> {
-        let own = Tensor::new(&[loss, f64::from(self.run.context.wants_stop())], &Device::Cpu)?;
-        let sums = self.world.all_reduce(&own, Reduce::Sum)?.to_vec1::<f64>()?;
-        Ok((sums[0] / self.world.size() as f64, sums[1] > 0.0))
+    fn close(&self, loss: f64) -> Result<(f64, Wishes)> {
+        let (sums, wishes) = self.run.wishes().pool(&self.world, &[loss])?;
+        Ok((sums[0] / self.world.size() as f64, wishes))
     }
 
     /// Each buffer with its new value. It is the change that is averaged, so that no change leaves every bit.
@@ -144,6 +177,7 @@ impl Step<'_> {
         let (run, skipped) = (self.run, self.found.overflow.is_some());
         if skipped {
             drop(self.undo.take());
+            run.note_idle_step();
             run.context.spoiled_steps.fetch_add(1, SeqCst);
         } else {
             self.undo.take().into_iter().for_each(|undo| undo.forget());
@@ -179,7 +213,7 @@ impl Step<'_> {
             skipped,
             overflow_ranks: overflow.iter().flat_map(|it| &it.ranks).map(|&rank| rank as usize).collect(),
             overflow,
-            stop: ending.stop,
+            wishes: ending.wishes,
         })
     }
 
@@ -187,6 +221,7 @@ impl Step<'_> {
     fn record(self, ending: Ending, outcome: &StepOutcome) -> Result<()> {
         let (recording, step, mut events) = (&self.run.recording, self.number, Vec::new());
         let logged = ending.logged_names.into_iter().zip(&ending.means[1..]);
+        let logged = logged.inspect(|(name, value)| breaks::observe(name, **value));
         events.extend(logged.map(|(name, &value)| Event::Logged { step, name, value: value as f32 }));
         events.extend(
             Some(self.found.ranges).filter(|it| !it.is_empty()).map(|ranges| Event::Gradients { step, ranges }),

@@ -59,6 +59,7 @@ impl Trainer {
         shares.into_iter().flatten().for_each(|(name, (sum, rows))| add(&mut totals, name, sum, rows));
         let means: BTreeMap<_, _> = totals.into_iter().map(|(name, (sum, rows))| (name, sum / rows as f64)).collect();
         for (name, mean) in &means {
+            super::debugger::breaks::observe(&format!("{}{name}", series::EVALUATIONS), *mean);
             run.recording.for_whole_run(Event::Evaluated {
                 step: self.steps(),
                 name: name.clone(),

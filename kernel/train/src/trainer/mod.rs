@@ -3,6 +3,7 @@
 mod agreement;
 mod builder;
 mod course;
+pub(crate) mod debugger;
 mod evaluate;
 mod groups;
 mod hooks;
@@ -29,9 +30,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use candle_core::{DType, Tensor};
-use rankbook_events::{Event, Progress, RunId, Scaling, Shaping};
+use candle_nn::VarBuilder;
+use rankbook_events::{Progress, RunId, Scaling, Shaping};
 
 pub use builder::TrainerBuilder;
+use debugger::{Flow, Losses, Timeline};
 use groups::{ParameterGroup, Target};
 pub use outcome::StepOutcome;
 use recording::Recording;
@@ -39,7 +42,7 @@ use state::TrainerState;
 pub use step::Step;
 
 use crate::checkpoint::Saver;
-use crate::context::{Cause, Context};
+use crate::context::Context;
 use crate::data::{Batch, Feed};
 use crate::gradients::{Fusion, Reducer};
 use crate::loss_scale::LossScale;
@@ -52,6 +55,7 @@ use crate::{Result, refuse};
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 type Loss = Box<dyn FnMut(&Batch) -> Result<Tensor>>;
+type LossMaker = Box<dyn FnMut(VarBuilder<'static>) -> Result<Loss>>;
 type ByHand = Box<dyn FnMut(&mut Step<'_>) -> Result<Tensor>>;
 
 thread_local! {
@@ -75,6 +79,7 @@ pub(crate) struct Run {
     /// Borrowed while the loss runs. The state is not, so that a loss may ask for it.
     machinery: RefCell<Machinery>,
     recording: Recording,
+    timeline: RefCell<Timeline>,
     resumed_from: RefCell<Option<PathBuf>>,
     /// The last step's weights have not all come from their owners. Other ranks may have had them all.
     is_torn: Cell<bool>,
@@ -96,10 +101,12 @@ struct Settings {
     is_by_hand: bool,
     hooks: Vec<hooks::Hook>,
     saver: Option<Saver>,
+    snapshot_budget: usize,
 }
 
 struct Machinery {
     loss: Option<Loss>,
+    losses: Losses,
     by_hand: Option<ByHand>,
     work: Work,
 }
@@ -163,7 +170,7 @@ impl Trainer {
         Ok((outcome, self.updates()))
     }
 
-    /// Takes `steps` more steps, and shows a progress bar and a plot.
+    /// Takes `steps` more steps, and shows a progress bar and a plot. A `:break` ends it early, with no error.
     #[track_caller]
     pub fn run(&self, steps: u64) -> Result<()> {
         match journal::enter(Call::Run) {
@@ -177,7 +184,7 @@ impl Trainer {
     fn run_anew(&self, steps: u64) -> Result<()> {
         let disagreements = || self.0.context.disagreements.load(std::sync::atomic::Ordering::SeqCst);
         let before = disagreements();
-        let outcome = self.take_steps(steps);
+        let outcome = self.take_steps(self.steps(), self.steps().saturating_add(steps));
         // Only where every rank is sure to, or one's old checksums could meet another's new ones. From a GPU the
         // weights must be copied, which a short run does not repay.
         if outcome.is_ok() && (self.0.context.device.is_cpu() || steps >= 10) || disagreements() > before {
@@ -186,29 +193,36 @@ impl Trainer {
         outcome
     }
 
+    /// The bar begins at `from`.
     #[track_caller]
-    fn take_steps(&self, steps: u64) -> Result<()> {
-        let (from, began) = (self.steps(), Instant::now());
-        let until = from.saturating_add(steps);
-        let mut shown: Option<Instant> = None;
+    fn take_steps(&self, from: u64, until: u64) -> Result<()> {
+        let (mut timed, mut shown) = ((self.steps(), Instant::now()), None::<Instant>);
         while self.steps() < until {
             let outcome = self.0.step()?;
-            let due = outcome.step == until || outcome.stop || shown.is_none_or(|at| at.elapsed() >= PROGRESS_INTERVAL);
-            if due && self.0.context.rank() == 0 {
+            let progress = Progress {
+                run: self.0.recording.id(),
+                from: from.min(timed.0),
+                step: outcome.step,
+                until,
+                updates: self.updates(),
+                loss: outcome.mean_loss as f32,
+                loss_scale: (self.0.settings.loss_scale.scaling != Scaling::Off)
+                    .then_some(outcome.next_loss_scale as f32),
+                steps_per_second: (outcome.step - timed.0) as f64 / timed.1.elapsed().as_secs_f64(),
+            };
+            let is_due = shown.is_none_or(|at| at.elapsed() >= PROGRESS_INTERVAL);
+            if is_due || outcome.step == until || outcome.wishes.stop || outcome.wishes.orders {
                 shown = Some(Instant::now());
-                self.0.context.recorder.progress(Progress {
-                    run: self.0.recording.id(),
-                    from,
-                    step: outcome.step,
-                    until,
-                    updates: self.updates(),
-                    loss: outcome.mean_loss as f32,
-                    loss_scale: (self.0.settings.loss_scale.scaling != Scaling::Off)
-                        .then_some(outcome.next_loss_scale as f32),
-                    elapsed_us: began.elapsed().as_micros() as u64,
-                });
+                self.0.show(progress);
             }
-            self.follow_up(&outcome)?;
+            match self.follow_up(&outcome)? {
+                Flow::Steady if self.steps() == outcome.step => {}
+                Flow::Steady | Flow::Resumed => timed = (self.steps(), Instant::now()),
+                Flow::Halted => {
+                    self.0.show(progress);
+                    break;
+                }
+            }
         }
         Ok(())
     }
@@ -219,27 +233,26 @@ impl Trainer {
     /// If it is called from inside the loss.
     #[track_caller]
     pub fn set_loss(&self, loss: impl FnMut(&Batch) -> Result<Tensor> + 'static) {
-        let mut machinery = match self.0.machinery("set_loss") {
-            Ok(machinery) => machinery,
-            Err(error) => panic!("{error}"),
-        };
-        machinery.loss = Some(Box::new(loss));
-        machinery.work.plans.clear();
-        self.0.recording.for_whole_run(Event::LossReplaced { after_step: self.steps() });
+        if let Err(error) = self.0.replace_loss(Box::new(loss)) {
+            panic!("{error}");
+        }
         journal::note_shaping(Shaping::Changed(self.0.first_id));
     }
 
     #[track_caller]
-    fn follow_up(&self, outcome: &StepOutcome) -> Result<()> {
+    fn follow_up(&self, outcome: &StepOutcome) -> Result<Flow> {
         self.call_hooks(outcome.step)?;
-        if outcome.stop {
-            return Err(self.0.context.raise(Cause::Interrupted, format!("interrupted after step {}", outcome.step)));
-        }
-        Ok(())
+        self.0.attend(outcome)
     }
 }
 
 impl Run {
+    fn show(&self, progress: Progress) {
+        if self.context.rank() == 0 {
+            self.context.recorder.progress(progress);
+        }
+    }
+
     fn machinery(&self, method: &str) -> Result<RefMut<'_, Machinery>> {
         self.machinery
             .try_borrow_mut()

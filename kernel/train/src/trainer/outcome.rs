@@ -1,5 +1,7 @@
 use rankbook_events::Overflow;
 
+use super::agreement::Wishes;
+
 /// What a step did.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
@@ -18,12 +20,31 @@ pub struct StepOutcome {
     pub loss_scale: f64,
     /// The scale that the next step will use.
     pub next_loss_scale: f64,
-    /// Whether it overflowed, so that no rank changed its weights.
+    /// Whether no rank changed its weights, because it overflowed or `:skip` left it out.
     pub skipped: bool,
     /// The ranks that caused the overflow.
     pub overflow_ranks: Vec<usize>,
     pub(crate) overflow: Option<Overflow>,
-    pub(super) stop: bool,
+    pub(super) wishes: Wishes,
+}
+
+impl StepOutcome {
+    /// Of a step that was counted and not computed.
+    pub(super) fn without_figures(step: u64, scale: f32) -> Self {
+        Self {
+            step,
+            loss: f64::NAN,
+            mean_loss: f64::NAN,
+            grad_norm: f64::NAN,
+            lr: f64::NAN,
+            loss_scale: scale.into(),
+            next_loss_scale: scale.into(),
+            skipped: false,
+            overflow_ranks: Vec::new(),
+            overflow: None,
+            wishes: Wishes::default(),
+        }
+    }
 }
 
 impl std::fmt::Debug for StepOutcome {

@@ -18,6 +18,7 @@ pub(super) struct Recording {
     is_blank: Cell<bool>,
     has_no_steps: Cell<bool>,
     failing: Cell<bool>,
+    is_muted: Cell<bool>,
 }
 
 impl Recording {
@@ -33,6 +34,7 @@ impl Recording {
             is_blank: Cell::new(false),
             has_no_steps: Cell::new(true),
             failing: Cell::new(false),
+            is_muted: Cell::new(false),
         }
     }
 
@@ -77,7 +79,7 @@ impl Recording {
     }
 
     pub(super) fn for_this_rank(&self, event: Event) {
-        if self.has_begun() {
+        if self.has_begun() && !self.is_muted() {
             self.context.recorder.event(self.id(), event);
         }
     }
@@ -91,8 +93,19 @@ impl Recording {
 
     /// Until the guard is dropped, collectives belong to this run and to `step`.
     pub(super) fn enter(&self, step: Option<u64>) -> Scope<'_> {
-        let outer = std::mem::replace(&mut *lock(&self.context.position), Position { run: Some(self.id()), step });
+        let run = Some(self.id()).filter(|_| !self.is_muted());
+        let outer = std::mem::replace(&mut *lock(&self.context.position), Position { run, step });
         Scope { recording: self, outer, step, completed: false }
+    }
+
+    /// Until the guard is dropped nothing is recorded, since the steps are only taken again.
+    pub(super) fn mute(&self) -> Muted<'_> {
+        self.is_muted.set(true);
+        Muted(self.enter(None))
+    }
+
+    pub(super) fn is_muted(&self) -> bool {
+        self.is_muted.get()
     }
 
     fn note_steps(&self, steps: u64) {
@@ -119,6 +132,14 @@ impl Drop for Recording {
     }
 }
 
+pub(super) struct Muted<'a>(Scope<'a>);
+
+impl Drop for Muted<'_> {
+    fn drop(&mut self) {
+        self.0.recording.is_muted.set(false);
+    }
+}
+
 /// A step whose scope ends before it is completed has failed, by an error or by a panic.
 pub(super) struct Scope<'a> {
     recording: &'a Recording,
@@ -138,11 +159,12 @@ impl Drop for Scope<'_> {
         let Recording { context, run, failing, .. } = self.recording;
         *lock(&context.position) = self.outer;
         let Some(step) = self.step else { return };
-        if self.completed {
+        context.spoiled_steps.fetch_add((!self.completed).into(), std::sync::atomic::Ordering::SeqCst);
+        if self.recording.is_muted() {
+            return;
+        } else if self.completed {
             self.recording.note_steps(step);
             self.recording.has_no_steps.set(false);
-        } else {
-            context.spoiled_steps.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
         }
         if failing.replace(!self.completed) == self.completed {
             context.recorder.failing(run.get(), !self.completed);

@@ -37,19 +37,7 @@ impl Run {
     pub(super) fn count_step(&self) -> Result<StepOutcome> {
         self.count_steps(1)?;
         let state = self.state.borrow();
-        Ok(StepOutcome {
-            step: state.steps,
-            loss: f64::NAN,
-            mean_loss: f64::NAN,
-            grad_norm: f64::NAN,
-            lr: f64::NAN,
-            loss_scale: state.scale.scale.into(),
-            next_loss_scale: state.scale.scale.into(),
-            skipped: false,
-            overflow_ranks: Vec::new(),
-            overflow: None,
-            stop: false,
-        })
+        Ok(StepOutcome::without_figures(state.steps, state.scale.scale))
     }
 
     /// Every rank must call it.

@@ -1,8 +1,9 @@
 //! A trainer's checkpoints: saving them between steps, and going on from one.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use candle_core::Error;
+use candle_core::{Error, Tensor};
 use rankbook_events::Shaping;
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +27,13 @@ struct Outline {
     moments: Shapes,
 }
 
+pub(super) struct Fetched {
+    folder: String,
+    pub(super) facts: Facts,
+    pub(super) masters: Tensors,
+    pub(super) moments: BTreeMap<String, Vec<Tensor>>,
+}
+
 impl Trainer {
     /// Goes on from the newest whole checkpoint in `dir`, whose run becomes this one's parent. Every rank must call it.
     ///
@@ -47,7 +55,11 @@ impl Trainer {
 
 impl Run {
     pub(super) fn checkpoint_if_due(&self, step: u64) -> Result<()> {
-        let Some(saver) = self.settings.saver.as_ref().filter(|saver| saver.is_due(step)) else { return Ok(()) };
+        if self.settings.saver.as_ref().is_some_and(|saver| saver.is_due(step)) { self.checkpoint() } else { Ok(()) }
+    }
+
+    pub(super) fn checkpoint(&self) -> Result<()> {
+        let Some(saver) = &self.settings.saver else { return Ok(()) };
         let (facts, world) = (self.facts(), Group::world_of(&self.context).on_behalf_of("trainer.step"));
         let moments =
             if facts.is_spread && saver.is_integrated() { self.gather_moments(&world) } else { self.moments() }?;
@@ -57,13 +69,16 @@ impl Run {
     /// Goes on from the newest checkpoint that this trainer wrote, or else from the one that it had resumed from.
     pub(crate) fn resume_from_own(&self) -> Result<()> {
         let lineage = self.state.borrow().lineage.clone();
-        let own = self.settings.saver.as_ref().map(|saver| saver.dir().to_owned());
-        let dirs: Vec<PathBuf> = own.into_iter().chain(self.resumed_from.borrow().clone()).collect();
         let mut outcome = Err(Error::Msg("it has no .checkpoints(..)".to_owned()));
-        for dir in dirs {
+        for dir in self.checkpoint_dirs() {
             outcome = outcome.or_else(|_| self.resume(&dir, Some(&lineage)).map(drop));
         }
         outcome
+    }
+
+    pub(super) fn checkpoint_dirs(&self) -> Vec<PathBuf> {
+        let own = self.settings.saver.as_ref().map(|saver| saver.dir().to_owned());
+        own.into_iter().chain(self.resumed_from.borrow().clone()).collect()
     }
 
     /// With a lineage it goes on in that, and otherwise it branches off. It gives the new counts and lineage.
@@ -71,6 +86,23 @@ impl Run {
     fn resume(&self, dir: &Path, lineage: Option<&Lineage>) -> Result<((u64, u64), Lineage)> {
         let _not_in_the_loss = self.machinery("resume")?;
         let world = Group::world_of(&self.context).on_behalf_of("trainer.resume");
+        let Fetched { folder, facts, masters, moments } = self.fetch(&world, dir, lineage)?;
+        if !self.recording.is_blank() {
+            self.begin_new_run(&world)?;
+        }
+        self.params.set_masters(&masters)?;
+        self.warn_of_other_settings(&facts);
+        let branched = || facts.lineage.branched_at(facts.steps, self.recording.id().to_string());
+        let kept = lineage.map(|own| if own.was_rewound_into(&facts.lineage) { &facts.lineage } else { own });
+        let facts = Facts { lineage: kept.cloned().unwrap_or_else(branched), ..facts };
+        self.continue_from(&facts, moments);
+        self.context.notice(format!("{} goes on after step {}, from {folder}.", self.name(), facts.steps));
+        Ok((self.counts(), facts.lineage))
+    }
+
+    /// Rank 0 reads the newest whole checkpoint, and gives each rank its part. Nothing changes.
+    #[track_caller]
+    pub(super) fn fetch(&self, world: &Group, dir: &Path, lineage: Option<&Lineage>) -> Result<Fetched> {
         let mut read: Option<Snapshot> = None;
         let Outline { folder, facts, masters, moments } = world.ask_first(|| {
             let (folder, snapshot) = checkpoint::read_newest(dir, lineage, &|warning| self.context.notice(warning))?;
@@ -83,19 +115,10 @@ impl Run {
 
         let (own_masters, own_moments) = read.map(|read| (read.masters, read.moments)).unwrap_or_default();
         let share =
-            |(name, shape): (&String, &Vec<usize>)| Ok((name.clone(), send(&world, own_masters.get(name), shape, 0)?));
+            |(name, shape): (&String, &Vec<usize>)| Ok((name.clone(), send(world, own_masters.get(name), shape, 0)?));
         let masters = masters.iter().map(share).collect::<Result<Tensors>>()?;
-        let moments = self.arrange_moments(self.scatter_moments(&world, &moments, own_moments, facts.ranks)?)?;
-        if !self.recording.is_blank() {
-            self.begin_new_run(&world)?;
-        }
-        self.params.set_masters(&masters)?;
-        self.warn_of_other_settings(&facts);
-        let branched = || facts.lineage.branched_at(facts.steps, self.recording.id().to_string());
-        let facts = Facts { lineage: lineage.cloned().unwrap_or_else(branched), ..facts };
-        self.continue_from(&facts, moments);
-        self.context.notice(format!("{} goes on after step {}, from {folder}.", self.name(), facts.steps));
-        Ok((self.counts(), facts.lineage))
+        let moments = self.arrange_moments(self.scatter_moments(world, &moments, own_moments, facts.ranks)?)?;
+        Ok(Fetched { folder, facts, masters, moments })
     }
 
     fn check_fit(&self, facts: &Facts, masters: &Shapes) -> Result<()> {

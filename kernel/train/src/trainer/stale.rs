@@ -50,7 +50,7 @@ fn now() -> usize {
 }
 
 /// An id shows its number only to a hasher.
-fn number(id: TensorId) -> usize {
+pub(super) fn number(id: TensorId) -> usize {
     struct Number(usize);
     impl Hasher for Number {
         fn write(&mut self, bytes: &[u8]) {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rankbook_events::{RankSet, RunId, RunSetup, Shaping};
 
 use super::agreement::check_replicas;
-use super::{LATEST, Machinery, Recording, Run, Settings, Trainer, TrainerBuilder, TrainerState, Work};
+use super::{LATEST, Losses, Machinery, Recording, Run, Settings, Trainer, TrainerBuilder, TrainerState, Work};
 use crate::checkpoint::{Lineage, OptimizerState, Saver};
 use crate::context::Context;
 use crate::data::Feed;
@@ -24,7 +24,9 @@ impl TrainerBuilder {
     /// Starts a run. Every rank must call it, with the same settings and the same weights.
     #[track_caller]
     pub fn build(self) -> Result<Trainer> {
-        let (context, Self { params, mut settings, loader, loss, by_hand, checkpoints }) = (Context::current(), self);
+        let Self { params, mut settings, loader, loss, mut loss_maker, by_hand, checkpoints } = self;
+        let (context, loss) =
+            (Context::current(), loss_maker.as_mut().map(|make| make(params.builder())).transpose()?.or(loss));
         if loader.is_none() && by_hand.is_none() {
             refuse!("the trainer has no data; add .data(Loader::new(dataset).global_batch(64))");
         }
@@ -55,11 +57,12 @@ impl TrainerBuilder {
         let run = Rc::new(Run {
             first_id: id,
             recording: Recording::of_newest_trainer(&context, id, setup),
+            timeline: RefCell::default(),
             context,
             params,
             settings,
             state: RefCell::new(TrainerState { steps: 0, updates: 0, batches: 0, optimizers, scale, moments, lineage }),
-            machinery: RefCell::new(Machinery { loss, by_hand, work }),
+            machinery: RefCell::new(Machinery { loss, losses: Losses::new(loss_maker), by_hand, work }),
             resumed_from: RefCell::new(None),
             is_torn: Cell::new(false),
         });

@@ -10,6 +10,7 @@ use candle_core::{DType, Tensor};
 use rankbook_events::{GradientRange, Overflow, Phase};
 
 use super::agreement::{Agreement, Readings, agree};
+use super::debugger::Probe;
 use super::groups::Target;
 use super::undo::Undo;
 use super::{Run, Work, as_scalar, stale};
@@ -44,6 +45,8 @@ pub struct Step<'a> {
     made: stale::Updates,
     pub(super) undo: Option<Undo>,
     pub(super) found: Found,
+    /// Set while `:inspect` tries the step.
+    pub(super) probe: Option<&'a mut Probe>,
 }
 
 /// What the step's updates have shown so far.
@@ -74,7 +77,13 @@ impl<'a> Step<'a> {
             made: stale::Updates::none(),
             undo: settings.needs_undo().then(Undo::default),
             found: Found::default(),
+            probe: None,
         }
+    }
+
+    pub(super) fn under(self, probe: &'a mut Probe) -> Self {
+        self.ambient.move_to(vec![self.number, 0, probe.rank as u64]);
+        Self { scale: probe.scale, probe: Some(probe), ..self }
     }
 
     /// It counts from 1.
@@ -90,12 +99,15 @@ impl<'a> Step<'a> {
         stopwatch::enter(Phase::Data);
         let (run, log) = (self.run, Log::default());
         let taken = run.state.borrow().batches;
-        let rows = feed.rows(taken + self.rows.len() as u64)?;
-        let batch =
-            Batch::new(&rows.data, run.params.precision().dtype(), &run.context.device, self.number, true, &log)?;
+        let mut own = || feed.rows(taken + self.rows.len() as u64);
+        let (rows, params, rank) = match &mut self.probe {
+            None => (own()?, &run.params, run.context.rank()),
+            Some(probe) => (probe.deal(own)?, &probe.params, probe.rank),
+        };
+        let batch = Batch::new(&rows.data, params.precision().dtype(), &run.context.device, self.number, true, &log)?;
         self.rows.push(rows.numbers);
         self.logs.push(log);
-        self.ambient.move_to(vec![self.number, self.rows.len() as u64, run.context.rank() as u64]);
+        self.ambient.move_to(vec![self.number, self.rows.len() as u64, rank as u64]);
         stopwatch::enter(Phase::Forward);
         Ok(batch)
     }
@@ -144,7 +156,13 @@ impl<'a> Step<'a> {
             is_timed: tuner.is_some(),
         };
         stopwatch::enter(Phase::Backward);
-        let ready = gradients::backward(&self.run.context, &buckets, &loss.affine(self.scale.into(), 0.0)?, kind)?;
+        let pass = |scaled: &Tensor| gradients::backward(&self.run.context, &buckets, scaled, kind);
+        let ready = match &mut self.probe {
+            None => pass(&loss.affine(self.scale.into(), 0.0)?)?,
+            Some(probe) => {
+                probe.watch(&loss, buckets.slots.iter().map(|slot| slot.parameter.clone()).collect(), pass)?
+            }
+        };
         // A rank whose step failed half-way would otherwise have timed more passes than the others.
         self.work.timed.extend(tuner.map(|_| (target, ready)));
         stopwatch::enter(Phase::Forward);
@@ -166,7 +184,7 @@ impl<'a> Step<'a> {
         }
         let means = Tensor::cat(&[vec![self.mean_of(&losses)?], also].concat(), 0)?;
         let own = Readings::take(context, &buckets, &means)?;
-        let agreed = agree(&self.world, self.number, &buckets, &own, context.wants_stop())?;
+        let agreed = agree(&self.world, self.number, &buckets, &own, self.run.wishes())?;
         if self.is_sampled {
             self.found.ranges.extend(own.gradient_ranges(&buckets, passes.recip()));
         } else if agreed.overflow.is_some() {
@@ -199,7 +217,7 @@ impl<'a> Step<'a> {
         Ok((logged.into_keys().collect(), means))
     }
 
-    fn mean_of(&self, values: &[Tensor]) -> Result<Tensor> {
+    pub(super) fn mean_of(&self, values: &[Tensor]) -> Result<Tensor> {
         Tensor::cat(values, 0)?.mean_keepdim(0)?.to_device(&self.run.context.device)
     }
 }

@@ -100,6 +100,18 @@ impl Digest {
             }
             Event::Checksums { step, hashes } => self.detectors.take_checksums(rank, step, hashes),
             Event::LossReplaced { after_step } => self.note(after_step, NoteKind::LossReplaced, ""),
+            Event::Set { after_step, text } => {
+                self.detectors.note_setting(after_step, &text);
+                self.note(after_step, NoteKind::Set, &text);
+            }
+            Event::LeftOut { step } => {
+                self.reported[rank as usize].iter_mut().for_each(|last| *last = step.max(*last));
+                if rank == 0 {
+                    self.note(step - 1, NoteKind::LeftOut, "");
+                }
+            }
+            Event::Paused { after_step } => self.note(after_step, NoteKind::Paused, ""),
+            Event::Inspected(inspection) => self.note(self.reached, NoteKind::Inspected(inspection), ""),
             Event::Missing { events } => self.update.facts.push(Fact::Missing(events)),
             Event::Planned(plan) => self.update.facts.push(Fact::Planned(plan)),
             Event::Placed(placement) => self.update.facts.push(Fact::Placed(rank, placement)),

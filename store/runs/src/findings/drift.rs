@@ -59,8 +59,11 @@ impl Detector {
             ranks: ranks.iter().map(|rank| rank as u32).collect(),
             steps: [step; 2],
             evidence: format!("{before}the weights of {ranks} differ from those of {usual_ranks}{tensor}"),
-            advice: "Look for an :on cell or an `if rank()` that changed them, and load the same on every rank."
-                .to_owned(),
+            advice: format!(
+                "Look for an :on cell or an `if rank()` that changed them, and {}.",
+                self.last_equal
+                    .map_or("load the same on every rank".to_owned(), |equal| format!("run :rewind {equal}"))
+            ),
         };
         self.open = Some(ledger.raise(step, finding));
     }

@@ -25,6 +25,8 @@ pub(super) struct Detector {
     may_rise: bool,
     /// The larger of 1 and the size of the first finite loss.
     pub(super) unit: Option<f32>,
+    /// Each `:set`, with the step after which it came.
+    pub(super) settings: Vec<(u64, String)>,
     /// The finite losses of the last steps, the newest last.
     recent: VecDeque<Vec<f32>>,
     /// The lowest median of 10 steps in a row.
@@ -81,12 +83,14 @@ impl Detector {
             let now = median(&mut losses).map_or_else(String::new, number);
             let from = self.lowest.map(|lowest| format!("from {} ", number(lowest))).unwrap_or_default();
             let decided = step.decision.map(|it| format!("; lr {}, grad_norm {}", number(it.lr), number(it.grad_norm)));
+            let setting = self.settings.iter().rfind(|(after, _)| after < first);
+            let setting = setting.map(|(after, text)| format!("; {text} after step {after}")).unwrap_or_default();
             let finding = Finding {
                 kind: Kind::Diverged,
                 ranks: high.map(|(rank, _)| rank).collect(),
                 steps: [*first, step.step],
-                evidence: format!("the loss went {from}to {now}{}", decided.unwrap_or_default()),
-                advice: format!("Go back to before step {first}, and lower the learning rate or clip the norm."),
+                evidence: format!("the loss went {from}to {now}{}{setting}", decided.unwrap_or_default()),
+                advice: format!("Run :rewind {}, and lower the learning rate or clip the norm.", *first - 1),
             };
             let replaced = self.bad_batches.drain(..).filter(|(_, bad)| bad.steps[1] >= *first);
             replaced.for_each(|(handle, _)| ledger.withdraw(handle, step.step));
@@ -119,8 +123,7 @@ impl Detector {
             evidence: format!("{} had a loss of {}{contrast}{rows}", RankSet::from(&ranks[..]), number(example.loss)),
             ranks,
             steps: [step.step; 2],
-            advice: "No loss scale can help. Check that batch's rows for nan, inf, wrong labels or huge values."
-                .to_owned(),
+            advice: format!("Run :inspect {}, and mend or drop the rows that it names.", step.step),
         };
         if sound.is_empty() {
             self.all_odd.push_back(finding)

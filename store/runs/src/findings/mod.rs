@@ -144,6 +144,10 @@ impl Detectors {
         self.stalls.take(rank, step, witnessed, &mut self.ledger);
     }
 
+    pub(crate) fn note_setting(&mut self, after_step: u64, text: &str) {
+        self.loss.settings.push((after_step, text.to_owned()));
+    }
+
     pub(crate) fn note_memory(&mut self, rank: u32, mib: f32) {
         self.stalls.memory_mib.insert(rank, mib);
     }

@@ -98,9 +98,10 @@ fn describe((first, from): &(Overflow, f32), to: Option<f32>, ranks: &BTreeSet<u
         steps: [first.step, last],
         evidence: format!("{what}; first in {}, {}", first.origin, first.tensors_in_brief()),
         advice: match first.origin {
-            Origin::Forward => "The loss itself is not finite, so no smaller scale will help. Check the forward pass.",
-            _ => advice,
-        }
-        .to_owned(),
+            Origin::Forward => {
+                format!("The loss itself is not finite, so no smaller scale will help. Run :inspect {}.", first.step)
+            }
+            _ => format!("{advice} :inspect {} names the layer.", first.step),
+        },
     }
 }

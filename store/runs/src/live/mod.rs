@@ -5,6 +5,7 @@
 
 mod salvage;
 mod serve;
+mod steer;
 mod writer;
 
 use std::fs::File;
@@ -16,6 +17,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use salvage::salvage;
+pub use steer::{Plea, steer};
 pub use writer::Writer;
 
 use crate::error::During;
@@ -27,13 +29,15 @@ const SNAPSHOT_FILE: &str = "snapshot";
 const ADDRESS_FILE: &str = "writer.json";
 const DATABASE: &str = "db";
 
-/// The one byte that a viewer sends.
+/// The first byte that a viewer sends.
 #[derive(Clone, Copy)]
 pub(crate) enum Request {
     /// The opening and a summary.
     Summary = 1,
     /// The opening, a snapshot, the updates since, a summary, and then each new update or snapshot.
     Follow = 2,
+    /// The viewer sends an action as JSON, and is given the reply.
+    Steer = 3,
 }
 
 #[derive(Serialize, Deserialize)]

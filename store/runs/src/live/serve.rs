@@ -6,15 +6,17 @@
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use super::Request;
+use super::steer::{self, Desk};
 use crate::format::{self, Kind};
 use crate::summary::Summary;
 
 pub(super) struct Feed {
     /// Frames of updates under their big-endian numbers. No key is ever written twice.
     pub(super) database: sled::Db,
+    pub(super) desk: OnceLock<Desk>,
     tail: Mutex<Tail>,
     changed: Condvar,
 }
@@ -30,7 +32,7 @@ pub(super) struct Tail {
 
 impl Feed {
     pub(super) fn new(database: sled::Db, tail: Tail) -> Self {
-        Self { database, tail: Mutex::new(tail), changed: Condvar::new() }
+        Self { database, desk: OnceLock::new(), tail: Mutex::new(tail), changed: Condvar::new() }
     }
 
     /// Only the writer calls this.
@@ -43,9 +45,15 @@ impl Feed {
         self.tail.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn answer(&self, mut socket: &UnixStream) -> io::Result<()> {
+    fn answer(self: Arc<Self>, mut socket: &UnixStream) -> io::Result<()> {
         let mut request = [0];
         socket.read_exact(&mut request)?;
+        if request == [Request::Steer as u8] {
+            // A rewind seals this run, which must not wait for the reply.
+            let desk = self.desk.get().cloned();
+            drop(self);
+            return steer::relay(socket, desk.as_ref());
+        }
         let (mut out, mut tail) = (BufWriter::new(socket), self.tail().clone());
         out.write_all(&format::opening(&tail.summary.header)?)?;
         let (follows, mut sent, mut is_caught_up) = (request == [Request::Follow as u8], None, false);

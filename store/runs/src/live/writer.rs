@@ -88,6 +88,11 @@ impl Writer {
         create().during("record a run in", store.path())
     }
 
+    /// Viewers' orders for the run `id` go there.
+    pub fn send_pleas_to(&self, id: RunId, pleas: std::sync::mpsc::Sender<super::Plea>) {
+        self.feed.desk.get_or_init(|| (id, pleas));
+    }
+
     pub fn run(&self) -> &Run {
         &self.run
     }

@@ -20,7 +20,7 @@ svg { max-width: 100%; height: auto }
 table { border-collapse: collapse; margin: 1.4em 0; font-variant-numeric: tabular-nums }
 td, th { padding: .15em 1.2em .15em 0; text-align: left; vertical-align: top; border-bottom: 1px solid #8883 }
 td:first-child { white-space: nowrap } .r { text-align: right }
-.finding { border-left: 4px solid #888; padding: .3em .8em; background: #8881 }
+.finding { border-left: 4px solid #888; padding: .3em .8em; background: #8881 } pre { white-space: pre-wrap }
 .warning { border-color: #e09010 } .error { border-color: #e5484d }
 </style>
 "#;
@@ -34,6 +34,10 @@ pub fn html(run: &Run) -> String {
         let (evidence, advice) = (safe(&finding.evidence), safe(&finding.advice));
         let _ =
             writeln!(page, r#"<p class="finding {level}"><b>{level}: {kind}, {steps}:</b> {evidence}<br>{advice}</p>"#);
+    }
+    for inspected in run.inspections().take(SHOWN) {
+        let lines: Vec<_> = super::inspection(inspected).iter().map(|line| safe(line)).collect();
+        let _ = writeln!(page, r#"<pre class="finding">{}</pre>"#, lines.join("\n"));
     }
     let remark =
         if findings.is_empty() { "No findings.".to_owned() } else { not_shown(findings.len().saturating_sub(SHOWN)) };

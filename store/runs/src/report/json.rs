@@ -1,7 +1,7 @@
-use rankbook_events::series;
+use rankbook_events::{Inspection, SuspectRow, series};
 use serde_json::{Value, json};
 
-use crate::{Entry, Extent, Name, Run, findings, text};
+use crate::{Entry, Extent, Name, Note, NoteKind, Run, findings, text};
 
 /// JSON has no NaN or infinity, so those are strings.
 fn number(value: f32) -> Value {
@@ -51,8 +51,30 @@ pub fn json(run: &Run) -> Value {
         "collectives": collectives.collect::<Value>(),
         "fusion": run.plans_at(steps),
         "findings": findings.collect::<Value>(),
+        "changes": run.notes().filter_map(change).collect::<Value>(),
+        "inspections": run.inspections().map(inspection).collect::<Value>(),
         "placement": (0..run.ranks()).map(|rank| placement(run, rank)).collect::<Value>(),
         "missing_events": run.missing_events(),
+    })
+}
+
+fn change(note: &Note) -> Option<Value> {
+    let what = match note.kind {
+        NoteKind::Set => note.text.clone(),
+        NoteKind::LeftOut => format!(":skip {}", note.step + 1),
+        NoteKind::LossReplaced => "set_loss".to_owned(),
+        _ => return None,
+    };
+    Some(json!({ "after_step": note.step, "what": what }))
+}
+
+fn inspection(it: &Inspection) -> Value {
+    let row = |it: &SuspectRow| json!({ "rank": it.rank, "row": it.row, "loss": it.loss.map(number) });
+    json!({
+        "step": it.step, "verdict": it.verdict, "origin": it.origin, "ranks": it.ranks, "first": it.first,
+        "rows": it.rows.iter().map(row).collect::<Value>(), "repeats": it.repeats,
+        "finite_at_scale": it.finite_at_scale.map(number), "finite_in_f32": it.finite_in_f32,
+        "repeats_on_another_rank": it.repeats_on_another_rank, "text": super::inspection(it).join("\n"),
     })
 }
 

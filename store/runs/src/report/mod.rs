@@ -1,6 +1,7 @@
 //! A run's summary: as JSON for programs, and as text or a page for people.
 
 mod html;
+mod inspection;
 mod json;
 
 use std::fmt::Write;
@@ -8,6 +9,7 @@ use std::fmt::Write;
 use rankbook_events::{RankSet, Scaling, series};
 
 pub use html::html;
+pub use inspection::inspection;
 pub use json::{entry_json, json};
 
 use crate::text::{self, count, number};
@@ -28,6 +30,9 @@ pub fn text(run: &Run) -> String {
         let _ = write!(out, "\n{finding}\n");
     }
     out += &not_shown(findings.len().saturating_sub(SHOWN));
+    for inspected in run.inspections().take(SHOWN) {
+        let _ = write!(out, "\n{}\n", inspection(inspected).join("\n"));
+    }
     for Table(alignment, rows, more) in tables(run) {
         let _ = write!(out, "\n{}{}", text::table(alignment, &rows), not_shown(more));
     }
@@ -71,7 +76,9 @@ pub fn facts(run: &Run) -> Vec<Vec<String>> {
     facts.extend(run.notes().filter_map(|note| match note.kind {
         NoteKind::LossReplaced => Some(("set_loss", format!("after step {}", count(note.step)))),
         NoteKind::Import => Some(("import", note.text.clone())),
-        NoteKind::Cell(_) | NoteKind::Output => None,
+        NoteKind::Set => Some(("changed", format!("{} after step {}", note.text, count(note.step)))),
+        NoteKind::LeftOut => Some((":skip", format!("step {}", count(note.step + 1)))),
+        NoteKind::Cell(_) | NoteKind::Output | NoteKind::Paused | NoteKind::Inspected(_) => None,
     }));
     if run.missing_events() > 0 {
         facts.push(("missing", format!("{} events were not recorded", count(run.missing_events()))));

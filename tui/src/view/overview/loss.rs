@@ -20,6 +20,14 @@ pub(super) fn draw(scene: &Scene<'_>, pane: Pane, buffer: &mut Buffer) {
     let shown = name.shown().unwrap_or_default();
     let evaluated = scene.run.whole(&format!("{}{shown}", series::EVALUATIONS));
     let (has_band, mut lines) = (has_band(scene, &name), lines(scene, &name, smoothing));
+    let parent = scene.run.way_not_taken().filter(|_| name == scene.run.loss_name());
+    lines.extend(parent.map(|(steps, losses)| {
+        let axis = scene.axis.doubled();
+        let extent =
+            |under: std::ops::RangeInclusive<u64>| losses.extent(*under.start().max(steps.start())..=*under.end());
+        let extents = (0..axis.columns).map(|column| extent(axis.steps_under(column))).collect();
+        Line { extents, style: Style::new().dim(), stroke: Stroke::Backdrop }
+    }));
     lines.push(Line::of(scene, evaluated, Style::new().bold(), Stroke::Marks));
     let log = chart::draw(scene, pane.chart, &lines, scene.dashboard.log_axis, buffer);
     scene.draw_cursor(pane.chart, buffer);
@@ -31,6 +39,7 @@ pub(super) fn draw(scene: &Scene<'_>, pane: Pane, buffer: &mut Buffer) {
     };
     let notes = [
         evaluated.first_in(0..=scene.end).map(|_| "◆ evaluated".to_owned()),
+        parent.map(|_| "parent dim".to_owned()),
         (smoothing > 0.0).then(|| format!("smoothed {smoothing}")),
         Some(if log { "log" } else { "linear" }.to_owned()),
     ];

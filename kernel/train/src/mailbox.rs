@@ -1,0 +1,46 @@
+//! The orders that have reached a rank while it trains.
+//!
+//! Invariant: the kernel sends every rank the same orders in the same sequence. So once any rank has one, all may wait
+//! for it.
+
+use std::collections::VecDeque;
+use std::sync::{Condvar, Mutex, PoisonError};
+
+use rankbook_events::Order;
+
+use crate::lock;
+
+#[derive(Default)]
+pub struct Mailbox {
+    /// With whether it is closed.
+    orders: Mutex<(VecDeque<Order>, bool)>,
+    changed: Condvar,
+}
+
+impl Mailbox {
+    /// For a new task. The kernel sends again what the last one left.
+    pub fn reopen(&self) {
+        *lock(&self.orders) = Default::default();
+    }
+
+    pub fn post(&self, order: Order) {
+        lock(&self.orders).0.push_back(order);
+        self.changed.notify_all();
+    }
+
+    /// Ends any wait for an order, since the task cannot go on.
+    pub fn close(&self) {
+        lock(&self.orders).1 = true;
+        self.changed.notify_all();
+    }
+
+    pub(crate) fn has_orders(&self) -> bool {
+        !lock(&self.orders).0.is_empty()
+    }
+
+    pub(crate) fn wait(&self) -> Option<Order> {
+        let waited =
+            self.changed.wait_while(lock(&self.orders), |(orders, is_closed)| orders.is_empty() && !*is_closed);
+        waited.unwrap_or_else(PoisonError::into_inner).0.pop_front()
+    }
+}

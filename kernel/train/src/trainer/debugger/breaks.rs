@@ -1,0 +1,89 @@
+//! The events at which training stops. They hold for whichever trainer steps.
+
+use std::cell::RefCell;
+
+use candle_core::{Device, Tensor};
+use rankbook_collective::Reduce;
+use rankbook_events::{Break, RankSet, series};
+
+use crate::Result;
+use crate::group::Group;
+use crate::trainer::{Run, StepOutcome};
+
+#[derive(Default)]
+struct Breaks {
+    all: Vec<Break>,
+    /// The first that this rank's values have met in this step, with the value.
+    met: Option<(usize, f64)>,
+    /// The series that are waited for and have had no value yet.
+    unseen: Vec<String>,
+}
+
+thread_local! {
+    static BREAKS: RefCell<Breaks> = RefCell::default();
+}
+
+pub(super) fn set(all: Vec<Break>) {
+    let series =
+        all.iter().filter_map(|it| if let Break::When { series, .. } = it { Some(series.clone()) } else { None });
+    let unseen =
+        series.filter(|name| !name.starts_with(series::EVALUATIONS) && !series::BUILT_IN.contains(&name.as_str()));
+    BREAKS.set(Breaks { unseen: unseen.collect(), all, met: None });
+}
+
+pub(super) fn begin_step() {
+    BREAKS.with_borrow_mut(|breaks| breaks.met = None);
+}
+
+/// A NaN is above every limit.
+pub(in crate::trainer) fn observe(name: &str, value: f64) {
+    let is_met = |it: &Break| match it {
+        Break::When { series, is_above: true, limit } => series == name && (value > *limit || value.is_nan()),
+        Break::When { series, is_above: false, limit } => series == name && value < *limit,
+        _ => false,
+    };
+    BREAKS.with_borrow_mut(|breaks| {
+        breaks.unseen.retain(|unseen| unseen != name);
+        breaks.met = breaks.met.or(breaks.all.iter().position(is_met).map(|index| (index, value)));
+    });
+}
+
+impl Run {
+    /// Why training must stop after this step, alike on every rank.
+    #[track_caller]
+    pub(super) fn break_met(&self, outcome: &StepOutcome) -> Result<Option<String>> {
+        let (all, met, unseen) =
+            BREAKS.with_borrow_mut(|breaks| (breaks.all.clone(), breaks.met, std::mem::take(&mut breaks.unseen)));
+        let step = outcome.step;
+        for name in unseen {
+            self.context
+                .notice(format!("warning: a :break waits for the series {name:?}, but step {step} logged none"));
+        }
+        let next = format!("`:inspect {step}` looks for the cause.");
+        if let Some(overflow) = outcome.overflow.as_ref().filter(|_| all.contains(&Break::Overflow)) {
+            let (ranks, origin) = (RankSet::from(&overflow.ranks[..]), overflow.origin);
+            return Ok(Some(format!(
+                "Stopped after step {step}, which overflowed in {origin} on {ranks} and changed no weight. {next}"
+            )));
+        } else if all.contains(&Break::Step(step)) {
+            return Ok(Some(format!("Stopped after step {step}.")));
+        } else if all.iter().all(|it| matches!(it, Break::Overflow | Break::Step(_))) {
+            return Ok(None);
+        }
+
+        let spike = all.iter().position(|it| *it == Break::Spike).filter(|_| self.timeline.borrow().is_spike(step));
+        let met = spike.map(|index| (index, outcome.loss)).or(met);
+        let world = Group::world_of(&self.context).on_behalf_of(":break");
+        let any = world.all_reduce(&Tensor::new(&[u8::from(met.is_some())], &Device::Cpu)?, Reduce::Max)?;
+        if any.to_vec1::<u8>()? == [0] {
+            return Ok(None);
+        }
+        let by_rank = world.gather(&met)?;
+        let describe = |&(index, value): &(usize, f64)| {
+            let ranks: RankSet =
+                (0..by_rank.len()).filter(|&rank| by_rank[rank].is_some_and(|it| it.0 == index)).collect();
+            format!("Stopped after step {step}, at `:break {}`: it was {} on {ranks}. {next}", all[index], value as f32)
+        };
+        Ok(by_rank.iter().flatten().next().map(describe))
+    }
+}

@@ -1,0 +1,191 @@
+//! The changes that a user makes between two steps, kept so that a replay can make them again.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem::discriminant;
+
+use rankbook_events::Event;
+use serde::{Deserialize, Serialize};
+
+use super::{Attempt, Setback};
+use crate::loss_scale::ScaleState;
+use crate::trainer::groups::Target;
+use crate::trainer::state::Marks;
+use crate::trainer::{Loss, LossMaker, Run};
+use crate::{Result, refuse};
+
+/// A loss may hold much memory, so older ones are dropped.
+const KEPT_LOSSES: usize = 16;
+
+#[derive(Clone)]
+pub(super) enum Change {
+    /// By optimizer, with the command that set them.
+    Rates(Vec<f64>, String),
+    Scale(ScaleState),
+    Loss(usize),
+    /// By `load` or `freeze`, which cannot be made again.
+    Weights,
+}
+
+/// A change, with what was in force before it.
+#[derive(Clone)]
+pub(super) struct Made {
+    pub(super) change: Change,
+    pub(super) marks: Marks,
+    pub(super) loss: usize,
+}
+
+/// The losses that a trainer has had, numbered from 0.
+pub(in crate::trainer) struct Losses {
+    pub(super) current: usize,
+    newest: usize,
+    others: BTreeMap<usize, Loss>,
+    /// It makes loss 0.
+    pub(super) maker: Option<LossMaker>,
+}
+
+impl Losses {
+    pub(in crate::trainer) fn new(maker: Option<LossMaker>) -> Self {
+        Self { current: 0, newest: 0, others: BTreeMap::new(), maker }
+    }
+
+    pub(super) fn has(&self, number: usize) -> bool {
+        number == self.current || self.others.contains_key(&number)
+    }
+}
+
+/// What commands have chosen, and a recovery would not find again by running the cells.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Choices {
+    skips: BTreeSet<u64>,
+    /// How many losses before the newest the one in force is.
+    losses_back: usize,
+}
+
+impl std::fmt::Display for Change {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Rates(_, command) => write!(f, "{command}"),
+            Self::Scale(state) => write!(f, ":set loss_scale {}", state.scale),
+            Self::Loss(_) => write!(f, "set_loss"),
+            Self::Weights => write!(f, "a load or a freeze"),
+        }
+    }
+}
+
+impl Run {
+    pub(super) fn set_lr(&self, lr: f64, optimizer: Option<&str>) -> Attempt<String> {
+        let target = optimizer.map(|name| self.settings.target_named(name)).transpose();
+        let (target, old) = (target.map_err(|error| Setback::Refused(error.to_string()))?, self.marks().optimizers);
+        let rate = |group: usize| match target {
+            Some(Target::Group(chosen)) if chosen != group => old[group].lr,
+            None if group > 0 && old[0].lr > 0.0 => lr * (old[group].lr / old[0].lr),
+            _ => lr,
+        };
+        let command = format!(":set lr {lr} {}", optimizer.unwrap_or_default()).trim_end().to_owned();
+        self.choose(Change::Rates((0..old.len()).map(rate).collect(), command))?;
+
+        let describe = |(group, old): (usize, &crate::checkpoint::OptimizerState)| {
+            let whose = if self.settings.groups.len() > 1 { format!(" for {}", old.name) } else { String::new() };
+            format!("{}{whose} (it was {})", rate(group) as f32, old.lr as f32)
+        };
+        let rates: Vec<_> = old.iter().enumerate().map(describe).collect();
+        let schedule = if self.settings.schedule.is_some() { " The schedule multiplies it." } else { "" };
+        Ok(format!("From step {}, lr is {}.{schedule}", self.counts().0 + 1, rates.join(", ")))
+    }
+
+    pub(super) fn set_loss_scale(&self, scale: f64) -> Attempt<String> {
+        let (new, old) = (self.settings.loss_scale.set_to(scale).map_err(Setback::Refused)?, self.marks());
+        self.choose(Change::Scale(new))?;
+        Ok(format!("From step {}, the loss scale is {} (it was {}).", old.steps + 1, new.scale, old.scale.scale))
+    }
+
+    pub(super) fn skip(&self, step: Option<u64>) -> Attempt<String> {
+        let (skips, steps) = (&mut self.timeline.borrow_mut().skips, self.counts().0);
+        match step {
+            None => {
+                skips.retain(|&step| step <= steps);
+                Ok("No later step will be skipped.".to_owned())
+            }
+            Some(step) if step <= steps => Err(Setback::Refused(format!(
+                "step {step} has been taken\nhelp: `:rewind {}` first",
+                step.saturating_sub(1)
+            ))),
+            Some(step) => {
+                skips.insert(step);
+                Ok(format!("Step {step} will use up its batch and update nothing."))
+            }
+        }
+    }
+
+    pub(in crate::trainer) fn replace_loss(&self, loss: Loss) -> Result<()> {
+        let number = {
+            let losses = &mut self.machinery("set_loss")?.losses;
+            losses.newest += 1;
+            losses.others.insert(losses.newest, loss);
+            if losses.others.len() >= KEPT_LOSSES {
+                losses.others.pop_first();
+            }
+            losses.newest
+        };
+        self.choose(Change::Loss(number))
+    }
+
+    /// It takes the place of those of its kind that a rewind has left to be made again.
+    fn choose(&self, change: Change) -> Result<()> {
+        self.timeline.borrow_mut().pending.retain(|(_, other)| discriminant(other) != discriminant(&change));
+        self.make(change)
+    }
+
+    pub(super) fn make_pending_changes(&self) -> Result<()> {
+        let next = || self.timeline.borrow_mut().pending.pop_front_if(|(after, _)| *after <= self.counts().0);
+        std::iter::from_fn(next).try_for_each(|(_, change)| self.make(change))
+    }
+
+    pub(super) fn make(&self, change: Change) -> Result<()> {
+        let (marks, loss) = (self.marks(), self.machinery("set_loss")?.losses.current);
+        self.apply(&change)?;
+        match change {
+            Change::Loss(_) => self.recording.for_whole_run(Event::LossReplaced { after_step: marks.steps }),
+            Change::Weights => {}
+            _ => self.recording.for_whole_run(Event::Set { after_step: marks.steps, text: change.to_string() }),
+        }
+        self.timeline.borrow_mut().made.push(Made { change, marks, loss });
+        Ok(())
+    }
+
+    pub(super) fn apply(&self, change: &Change) -> Result<()> {
+        match change {
+            Change::Rates(rates, _) => {
+                self.state.borrow_mut().optimizers.iter_mut().zip(rates).for_each(|(own, lr)| own.lr = *lr)
+            }
+            Change::Scale(scale) => self.state.borrow_mut().scale = *scale,
+            Change::Loss(number) => self.switch_loss(*number)?,
+            Change::Weights => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn switch_loss(&self, number: usize) -> Result<()> {
+        let machinery = &mut *self.machinery("set_loss")?;
+        if number != machinery.losses.current {
+            let Some(loss) = machinery.losses.others.remove(&number) else {
+                refuse!("the loss of that step is gone, since only the last {KEPT_LOSSES} are kept")
+            };
+            let old = std::mem::replace(&mut machinery.losses.current, number);
+            machinery.losses.others.extend(machinery.loss.replace(loss).map(|loss| (old, loss)));
+            machinery.work.plans.clear();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn choices(&self) -> Choices {
+        let losses = &self.machinery.borrow().losses;
+        Choices { skips: self.timeline.borrow().skips.clone(), losses_back: losses.newest - losses.current }
+    }
+
+    pub(crate) fn adopt(&self, choices: &Choices) -> Result<()> {
+        self.timeline.borrow_mut().skips.clone_from(&choices.skips);
+        let newest = self.machinery("step")?.losses.newest;
+        self.switch_loss(newest.saturating_sub(choices.losses_back))
+    }
+}

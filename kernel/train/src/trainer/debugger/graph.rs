@@ -1,0 +1,65 @@
+//! Finds the first value of a loss's graph that is not finite.
+
+use candle_core::{DType, Device, Tensor};
+use rankbook_events::{FirstFault, Role};
+
+use crate::Result;
+use crate::gradients::is_finite;
+use crate::params::Parameter;
+use crate::trainer::stale::number;
+
+pub(super) fn describe(role: Role, name: Option<&str>, tensor: &Tensor) -> Result<FirstFault> {
+    let values = on_host(tensor)?;
+    let count = |is_wanted: fn(f32) -> bool| values.iter().filter(|value| is_wanted(**value)).count() as u64;
+    Ok(FirstFault {
+        role,
+        name: name.map(String::from),
+        dtype: tensor.dtype().as_str().to_owned(),
+        shape: tensor.dims().iter().map(|&size| size as u64).collect(),
+        nans: count(f32::is_nan),
+        infinities: count(f32::is_infinite),
+    })
+}
+
+pub(super) fn on_host(tensor: &Tensor) -> Result<Vec<f32>> {
+    tensor.detach().to_dtype(DType::F32)?.flatten_all()?.to_device(&Device::Cpu)?.to_vec1()
+}
+
+/// `loss` must not be finite. candle numbers its tensors as it makes them, which gives the forward pass's order.
+pub(super) fn first_fault(loss: &Tensor, parameters: &[Parameter]) -> Result<FirstFault> {
+    let mut nodes = loss.sorted_nodes();
+    nodes.sort_by_key(|node| number(node.id()));
+    // A mask leaves -inf behind on purpose, so that alone is no fault.
+    let (mut first, mut negative) = (loss, Vec::new());
+    for node in nodes {
+        if is_finite(node)? {
+            continue;
+        } else if on_host(node)?.iter().any(|value| value.is_nan() || *value == f32::INFINITY) {
+            first = node;
+            break;
+        }
+        negative.push(node);
+    }
+    for earlier in negative.into_iter().rev() {
+        if feeds_directly(earlier, first) {
+            first = earlier;
+        }
+    }
+
+    let name_of = |node: &Tensor| parameters.iter().find(|it| it.node.id() == node.id()).map(|it| it.name.as_str());
+    match name_of(first) {
+        Some(name) => describe(Role::Parameter, Some(name), first),
+        // The list goes from a node back to its inputs, so its first parameter is the nearest.
+        None => describe(Role::Value, first.sorted_nodes().into_iter().find_map(name_of), first),
+    }
+}
+
+/// candle hides its graph's edges, but tells what each node descends from.
+fn feeds_directly(earlier: &Tensor, later: &Tensor) -> bool {
+    let descends = |node: &Tensor| node.sorted_nodes().iter().any(|other| other.id() == earlier.id());
+    let span = number(earlier.id()) + 1..number(later.id());
+    let mut between = later.sorted_nodes();
+    between.retain(|node| span.contains(&number(node.id())));
+    between.sort_by_key(|node| number(node.id()));
+    earlier.id() != later.id() && descends(later) && !between.into_iter().any(descends)
+}
