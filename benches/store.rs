@@ -1,4 +1,4 @@
-//! Records large runs, and times the real dashboard on them in a pseudo-terminal. `docs/benchmarks.md` has the method.
+//! Records large runs, and times the real dashboard on them in a pseudo-terminal. `docs/performance.md` has the method.
 
 use std::io::{Read, Write};
 use std::process::Command;

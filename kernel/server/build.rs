@@ -4,8 +4,8 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-const RUNTIME_CRATES: [&str; 6] =
-    ["store/events", "kernel/wire", "kernel/collective", "kernel/cuda", "kernel/train", "kernel/runtime"];
+const RUNTIME_CRATES: [&str; 7] =
+    ["store/events", "kernel/wire", "kernel/collective", "kernel/cpu", "kernel/cuda", "kernel/train", "kernel/runtime"];
 
 const OTHER_FILES: [&str; 2] = ["kernel/train/data", "kernel/cuda/build.rs"];
 
@@ -29,7 +29,10 @@ fn main() -> io::Result<()> {
     let mut manifest = |name: String, head: &str, keep: fn(&str) -> bool| {
         println!("cargo::rerun-if-changed={}", root.join(&name).display());
         let copy = out.join(name.replace('/', "-"));
-        fs::write(&copy, head.to_owned() + &tables(&fs::read_to_string(root.join(&name))?, keep))?;
+        fs::write(
+            &copy,
+            head.to_owned() + &hide_private_dependencies(&tables(&fs::read_to_string(root.join(&name))?, keep)),
+        )?;
         files.push((name, copy));
         io::Result::Ok(())
     };
@@ -61,6 +64,16 @@ fn tables(manifest: &str, keep: fn(&str) -> bool) -> String {
         keeping
     });
     lines.collect()
+}
+
+/// From rust-analyzer, as `src/compiler/abridged.rs` explains.
+fn hide_private_dependencies(manifest: &str) -> String {
+    let Some((head, rest)) = manifest.split_once("\n[dependencies]\n") else { return manifest.to_owned() };
+    let (table, tail) = rest.split_at(rest.find("\n[").unwrap_or(rest.len()));
+    let is_shown = |line: &&str| line.starts_with("rankbook-") || line.starts_with("candle-");
+    let (shown, hidden): (Vec<_>, Vec<_>) = table.lines().partition(is_shown);
+    let (shown, hidden) = (shown.join("\n"), hidden.join("\n"));
+    format!("{head}\n[dependencies]\n{shown}\n\n[target.'cfg(not(analysis))'.dependencies]\n{hidden}\n{tail}")
 }
 
 fn list(root: &Path, name: String, files: &mut Vec<(String, PathBuf)>) -> io::Result<()> {

@@ -55,7 +55,7 @@ fn gan_takes_its_steps_by_hand_and_recovers_bit_for_bit() {
 #[test]
 fn images_takes_either_data_set_and_says_where_to_get_one() {
     let (mut kernel, cells) = (shared_kernel(2), cells("images"));
-    assert_has(&kernel.error(&cells[2], "Error"), "fashion-mnist\nhelp: put the four .gz files");
+    assert_has(&kernel.error(&cells[2], "Error"), "\nhelp: put the four .gz files");
     // Class 0 is black, and class 1 is white.
     let labels = || (0..64_u8).map(|row| row % 2);
     let fashion = ["train", "t10k"].into_iter().flat_map(|part| {

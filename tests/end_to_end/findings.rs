@@ -56,7 +56,7 @@ fn a_small_loss_with_no_scale_underflows() {
 #[test]
 fn a_wide_column_that_is_shuffled_makes_a_run_input_bound() {
     let mut kernel = shared_kernel(2);
-    let wide = "let raw = Tensor::ones((64, 400_000), DType::F32, &device())?;
+    let wide = "let raw = Tensor::ones((64, 1_500_000), DType::F32, &device())?;
         let few = train.split_at(64).0;
         let train = Dataset::new([(\"x\", few[\"x\"].clone()), (\"y\", few[\"y\"].clone()), (\"raw\", raw)])?;\nlet params";
     kernel.ok(&(example_trainer().replace("let params", wide) + "trainer.run(40)?;"));

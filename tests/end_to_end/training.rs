@@ -73,7 +73,7 @@ fn an_infinity_in_one_ranks_batch_skips_one_step_everywhere_and_is_reported() {
 #[test]
 fn a_run_is_sealed_when_the_next_trainer_takes_its_place() {
     let mut kernel = shared_kernel(2);
-    assert_has(&kernel.error(":step", "CommandError"), "there is no trainer to step");
+    assert_has(&kernel.error(":step", "CommandError"), "there is no trainer yet");
     kernel.ok(&(example_trainer().replace("\"digits\"", "\"first\"") + "trainer.run(3)?;"));
     kernel.ok("trainer.run(2)?;");
     kernel.ok(&example_trainer());

@@ -53,6 +53,25 @@ pub(crate) fn combine(element: Element, reduce: Reduce, out: &mut [u8], sources:
     }
 }
 
+/// For two ranks, which is `combine` with no copy of the own values to read. It says whether it knows the case.
+pub(crate) fn combine_pair(element: Element, reduce: Reduce, own: &mut [u8], other: &[u8]) -> bool {
+    let applies = matches!((element, reduce), (Element::F32, Reduce::Sum));
+    if applies {
+        let pairs = cast_slice_mut::<u8, f32>(own).iter_mut().zip(cast_slice::<u8, f32>(other));
+        rankbook_cpu::vectorised(
+            #[inline(always)]
+            || {
+                for (own, other) in pairs {
+                    // The order of two terms shows only in which NaN comes out.
+                    let sum = *own + other;
+                    *own = if sum.is_nan() { f32::NAN } else { sum };
+                }
+            },
+        );
+    }
+    applies
+}
+
 fn same<T>(value: T) -> T {
     value
 }

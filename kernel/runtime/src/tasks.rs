@@ -13,7 +13,7 @@ use rankbook_wire::{Done, FromRank, Replay, Stepped, Task};
 
 use crate::link::Link;
 use crate::native::Variables;
-use crate::{cell, failure};
+use crate::{cell, failure, native};
 
 pub(crate) fn work(context: Arc<Context>, link: Arc<Link>, tasks: Receiver<Task>, verdicts: Receiver<bool>) {
     failure::catch_panics_of_this_thread();
@@ -41,6 +41,7 @@ pub(crate) fn work(context: Arc<Context>, link: Arc<Link>, tasks: Receiver<Task>
                 let replay = replay.map(|Replay { memos, stop_after }| journal::Replay { memos, stop_after });
                 journal::begin_cell(serial, replay);
                 let reached_its_end = attempt(|| variables.run_cell(&library, &function)) && cell::take_reached();
+                native::release_freed_memory();
                 journal::end_cell() || reached_its_end
             }
             Task::Rescue => attempt(|| rescue(&mut |part| link.send(&FromRank::Part(part)))),

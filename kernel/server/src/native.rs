@@ -23,13 +23,15 @@ pub(crate) fn can_load(system_library: &str) -> bool {
 }
 
 /// evcxr and rust-analyzer take their settings and find their tools through the environment.
-pub(crate) fn prepare_environment(evcxr_config_dir: &Path) {
+pub(crate) fn prepare_environment(private_dir: &Path) {
     let threads = std::fs::read_dir("/proc/self/task").map_or(1, Iterator::count);
     assert_eq!(threads, 1, "the environment can be changed only while there is one thread");
+    crate::compiler::users_library_sources();
     let path = crate::compiler::path_with_cargo();
     // SAFETY: there is no other thread that could be reading the environment.
     unsafe {
-        std::env::set_var("EVCXR_CONFIG_DIR", evcxr_config_dir);
+        std::env::set_var("EVCXR_CONFIG_DIR", private_dir);
+        std::env::set_var("RUST_SRC_PATH", crate::compiler::library_in(private_dir));
         std::env::set_var("PATH", path);
     }
 }

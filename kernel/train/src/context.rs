@@ -83,7 +83,7 @@ thread_local! {
 
 impl Context {
     pub fn new(communicator: Communicator, device: Device, recorder: Arc<dyn Recorder>) -> Arc<Self> {
-        crate::mended::seed_dropout();
+        crate::mended::install_hooks();
         Arc::new(Self {
             communicator,
             device,

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, CudaStorage, CustomOp3, Error, Layout, Shape, Storage, Tensor};
 
-use crate::{Result, lock};
+use crate::{Result, lock, refuse};
 
 /// `backward` is given the result and its gradient, and gives each input's gradient. `None` stands for zeros. There
 /// may be up to three inputs.
@@ -19,19 +19,42 @@ pub(crate) fn graft<const N: usize>(
     }
     let starts_its_storage = value.is_contiguous() && value.layout().start_offset() == 0;
     let value = if starts_its_storage { value } else { value.force_contiguous()? };
+    apply(inputs, Value::Tensor(value), backward)
+}
+
+/// The same for a value that is no tensor yet, and so need not be copied.
+pub(crate) fn graft_storage<const N: usize>(
+    inputs: [&Tensor; N],
+    storage: CpuStorage,
+    shape: Shape,
+    backward: impl Fn(&Tensor, &Tensor) -> Result<[Option<Tensor>; N]> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    apply(inputs, Value::Storage(storage, shape), backward)
+}
+
+fn apply<const N: usize>(
+    inputs: [&Tensor; N],
+    value: Value,
+    backward: impl Fn(&Tensor, &Tensor) -> Result<[Option<Tensor>; N]> + Send + Sync + 'static,
+) -> Result<Tensor> {
     let (constant, graft) = (inputs[0].detach(), Graft::<N, _> { value: Mutex::new(Some(value)), backward });
     let [first, second, third] = [0, 1, 2].map(|index| inputs.get(index).copied().unwrap_or(&constant));
     first.apply_op3(second, third, graft)
 }
 
+enum Value {
+    Tensor(Tensor),
+    Storage(CpuStorage, Shape),
+}
+
 struct Graft<const N: usize, F> {
-    value: Mutex<Option<Tensor>>,
+    value: Mutex<Option<Value>>,
     backward: F,
 }
 
 impl<const N: usize, F> Graft<N, F> {
     fn take<S>(&self, copy: impl FnOnce(&Storage, &Layout) -> Option<Result<S>>) -> Result<(S, Shape)> {
-        let value = lock(&self.value).take().ok_or_else(|| Error::msg("an operation ran twice"))?;
+        let Some(Value::Tensor(value)) = lock(&self.value).take() else { refuse!("an operation ran twice") };
         let (storage, layout) = value.storage_and_layout();
         let storage = copy(&storage, layout).ok_or_else(|| Error::msg("a result is not on its inputs' device"))??;
         Ok((storage, value.shape().clone()))
@@ -52,6 +75,9 @@ impl<const N: usize, F: Fn(&Tensor, &Tensor) -> Result<[Option<Tensor>; N]>> Cus
         _: &CpuStorage,
         _: &Layout,
     ) -> Result<(CpuStorage, Shape)> {
+        if let Some(Value::Storage(storage, shape)) = lock(&self.value).take_if(|it| matches!(it, Value::Storage(..))) {
+            return Ok((storage, shape));
+        }
         self.take(|storage, layout| if let Storage::Cpu(own) = storage { Some(own.try_clone(layout)) } else { None })
     }
 

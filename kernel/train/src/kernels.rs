@@ -4,10 +4,10 @@
 //! the device once.
 
 use candle_core::{DType, Tensor};
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
+use rankbook_cpu::{Source, Target, elementwise, vectorised};
 
 use crate::Result;
+use crate::fused::{self, Held};
 use crate::memory::{read, write};
 
 /// Sets or adds `gradient` to the f32 `total`, and sets the f64 `fault` to 1 if the result is not finite.
@@ -16,15 +16,10 @@ pub(crate) fn accumulate(gradient: &Tensor, total: &Tensor, first: bool, fault: 
     if total.device().is_cuda() {
         return crate::gpu::accumulate(gradient, total, first, fault);
     }
-    let gradient = gradient.to_dtype(DType::F32)?.contiguous()?;
-    let finite = write(total, |total: &mut [f32]| {
-        read(&gradient, |gradient: &[f32]| {
-            total.iter_mut().zip(gradient).fold(true, |finite, (total, &gradient)| {
-                *total = if first { gradient } else { *total + gradient };
-                finite & total.is_finite()
-            })
-        })
-    })??;
+    let gradient = gradient.detach().contiguous()?;
+    let gradient = if fused::applies_to(&[&gradient]) { gradient } else { gradient.to_dtype(DType::F32)? };
+    let held = Held::of(&gradient)?;
+    let finite = write(total, |total| elementwise::accumulate(held.source(), total, first))?;
     write(fault, |fault: &mut [f64]| fault[0] = f64::from(!finite))
 }
 
@@ -37,19 +32,27 @@ pub(crate) fn unscale(gradient: &Tensor, factor: f64, squares: &Tensor) -> Resul
         return crate::gpu::unscale(gradient, factor, squares);
     }
     let sum = write(gradient, |gradient: &mut [f32]| {
-        let mut sums = [0.0; 8];
-        let mut add = |values: &mut [f32]| {
-            for (sum, value) in sums.iter_mut().zip(values) {
-                *value = (f64::from(*value) * factor) as f32;
-                *sum += f64::from(*value) * f64::from(*value);
-            }
-        };
-        let (blocks, rest) = gradient.as_chunks_mut::<8>();
-        blocks.iter_mut().for_each(|block| add(block));
-        add(rest);
-        sums.iter().sum()
+        vectorised(
+            #[inline(always)]
+            || {
+                let (mut sums, (blocks, rest)) = ([0.0; 32], gradient.as_chunks_mut::<32>());
+                for block in blocks {
+                    unscale_block(block, factor, &mut sums);
+                }
+                unscale_block(rest, factor, &mut sums);
+                sums.iter().sum()
+            },
+        )
     })?;
     write(squares, |squares: &mut [f64]| squares[0] = sum)
+}
+
+#[inline(always)]
+fn unscale_block(values: &mut [f32], factor: f64, sums: &mut [f64]) {
+    for (sum, value) in sums.iter_mut().zip(values) {
+        *value = (f64::from(*value) * factor) as f32;
+        *sum += f64::from(*value) * f64::from(*value);
+    }
 }
 
 /// Sets the f64 `range` to the greatest size in the flat f32 `gradient`, the number of its elements that are not zero,
@@ -59,13 +62,20 @@ pub(crate) fn survey(gradient: &Tensor, least: f32, range: &Tensor) -> Result<()
         return survey_anywhere(gradient, least, range);
     }
     let found = read(gradient, |gradient: &[f32]| {
-        // Sizes compare as their bits do, and a loop over integers is vectorised.
-        let sizes = gradient.iter().map(|value| value.abs().to_bits());
-        let (max, present, small) = sizes.fold((0, 0_u32, 0_u32), |(max, present, small), size| {
-            let is_small = size.wrapping_sub(1) < least.to_bits().wrapping_sub(1);
-            (size.max(max), present.wrapping_add((size != 0).into()), small.wrapping_add(is_small.into()))
-        });
-        [f32::from_bits(max).into(), present.into(), small.into()]
+        vectorised(
+            #[inline(always)]
+            || {
+                let (mut max, mut present, mut small) = (0, 0_u32, 0_u32);
+                for value in gradient {
+                    // Sizes compare as their bits do, and a loop over integers is vectorised.
+                    let size = value.abs().to_bits();
+                    max = size.max(max);
+                    present = present.wrapping_add((size != 0).into());
+                    small = small.wrapping_add((size.wrapping_sub(1) < least.to_bits().wrapping_sub(1)).into());
+                }
+                [f32::from_bits(max).into(), present.into(), small.into()]
+            },
+        )
     })?;
     write(range, |range: &mut [f64]| range.copy_from_slice(&found))
 }
@@ -161,13 +171,20 @@ pub(crate) fn adamw(weights: &Weights<'_>, mean: &Tensor, variance: &Tensor, ste
     update(weights, |master, gradient| {
         write(mean, |mean: &mut [f32]| {
             write(variance, |variance: &mut [f32]| {
-                for (((weight, &gradient), mean), variance) in master.iter_mut().zip(gradient).zip(mean).zip(variance) {
-                    let gradient = gradient * clip;
-                    *mean += (gradient - *mean) * step.mean_rate;
-                    *variance = *variance * step.beta2 + gradient * gradient * step.variance_rate;
-                    *weight =
-                        *weight * step.keep - step.step_size * (*mean / (variance.sqrt() / step.correction + step.eps));
-                }
+                vectorised(
+                    #[inline(always)]
+                    move || {
+                        for (((weight, &gradient), mean), variance) in
+                            master.iter_mut().zip(gradient).zip(mean).zip(variance)
+                        {
+                            let gradient = gradient * clip;
+                            *mean += (gradient - *mean) * step.mean_rate;
+                            *variance = *variance * step.beta2 + gradient * gradient * step.variance_rate;
+                            *weight = *weight * step.keep
+                                - step.step_size * (*mean / (variance.sqrt() / step.correction + step.eps));
+                        }
+                    },
+                )
             })
         })?
     })
@@ -181,12 +198,13 @@ fn update(weights: &Weights<'_>, rule: impl FnOnce(&mut [f32], &[f32]) -> Result
 /// Sets a working copy from its master.
 pub(crate) fn round(master: &Tensor, working: &Tensor) -> Result<()> {
     match working.dtype() {
-        DType::F16 if master.device().is_cpu() => {
-            read(master, |master| write(working, |working: &mut [f16]| working.convert_from_f32_slice(master)))?
-        }
-        DType::BF16 if master.device().is_cpu() => {
-            read(master, |master| write(working, |working: &mut [bf16]| working.convert_from_f32_slice(master)))?
-        }
+        _ if master.id() == working.id() => Ok(()),
+        DType::F16 if master.device().is_cpu() => read(master, |master| {
+            write(working, |working| elementwise::convert(Source::F32(master), Target::F16(working)))
+        })?,
+        DType::BF16 if master.device().is_cpu() => read(master, |master| {
+            write(working, |working| elementwise::convert(Source::F32(master), Target::Bf16(working)))
+        })?,
         other => working.slice_set(&master.to_dtype(other)?, 0, 0),
     }
 }

@@ -7,6 +7,7 @@ mod ambient;
 mod checkpoint;
 pub mod context;
 mod data;
+mod fused;
 #[cfg(feature = "cuda")]
 pub mod gpu;
 mod gradients;
@@ -45,7 +46,8 @@ pub mod prelude {
     pub use crate::loss_scale::LossScale;
     pub use crate::nn::{BatchNorm, Conv2d, Embedding, LayerNorm, Linear, Mlp, RmsNorm};
     pub use crate::nn::{
-        accuracy, attention, avg_pool2d, causal_mask, cross_entropy, dropout, max_pool2d, relu, softmax,
+        accuracy, attention, avg_pool2d, causal_mask, cross_entropy, dropout, max_pool2d, multi_head_attention, relu,
+        softmax,
     };
     pub use crate::optimizer::{AdamW, Optimizer, Schedule, Sgd};
     pub use crate::params::{Params, Precision, pretrained_file};

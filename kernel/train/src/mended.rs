@@ -26,7 +26,11 @@ fn set_recording(_is_recorded: bool) -> bool {
     true
 }
 
-pub(crate) fn seed_dropout() {
+pub(crate) fn install_hooks() {
     #[cfg(feature = "mended-candle")]
-    candle_nn::SEEDED_DROPOUT.get_or_init(|| |x, share| crate::nn::drop_out(x, share.into()));
+    {
+        candle_nn::SEEDED_DROPOUT.get_or_init(|| |x, share| crate::nn::drop_out(x, share.into()));
+        candle_core::FASTER.get_or_init(|| crate::fused::stock::compute);
+        candle_core::GELU_SLOPE.get_or_init(|| crate::fused::stock::gelu_slope);
+    }
 }

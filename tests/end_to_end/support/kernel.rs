@@ -189,8 +189,10 @@ impl Kernel {
                     ran.displays.push(content["data"].clone());
                 }
                 "update_display_data" => {
-                    let index = display_ids.iter().position(|id| *id == content["transient"]["display_id"]).unwrap();
-                    (ran.displays[index], ran.updates) = (content["data"].clone(), ran.updates + 1);
+                    // Training in the background updates the display of an earlier cell.
+                    if let Some(index) = display_ids.iter().position(|id| *id == content["transient"]["display_id"]) {
+                        (ran.displays[index], ran.updates) = (content["data"].clone(), ran.updates + 1);
+                    }
                 }
                 "error" => {
                     let lines: Vec<String> = serde_json::from_value(content["traceback"].clone()).unwrap();

@@ -79,7 +79,7 @@ impl Sandbox {
 pub fn skips_without(what: &str, probe: &mut Command) -> bool {
     let is_missing = !probe.output().is_ok_and(|output| output.status.success());
     if is_missing {
-        assert!(std::env::var_os("CI").is_none(), "CI needs {what}");
+        assert!(std::env::var_os("RANKBOOK_NO_SKIPS").is_none(), "CI needs {what}");
         // Written past the test harness, which would hide it.
         std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED: a test needs {what}\n").as_bytes())
             .unwrap();

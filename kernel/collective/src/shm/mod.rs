@@ -8,13 +8,16 @@ mod region;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use crate::combine::combine;
+use crate::combine::{combine, combine_pair};
 use crate::{Backend, Call, Communicator, Error, Group, Monitor, Op, Reduce, Result};
 use exchange::{Exchange, Mailbox};
 use region::{Region, SLOT_BYTES};
 
 /// Up to this many bytes from all ranks together, one round beats two rounds with less to add up.
 const ONE_ROUND_BYTES: usize = 64 << 10;
+
+/// Two ranks pass this much a round, so that what one has posted is still in its cache when it adds to it.
+const PAIR_BYTES: usize = 64 << 10;
 
 /// Makes the file that the ranks share. It has no name, so it is gone when they are.
 pub fn create_memory() -> std::io::Result<OwnedFd> {
@@ -70,10 +73,14 @@ fn put(destination: &mut [u8], source: &[u8]) {
 
 fn all_reduce(exchange: &mut Exchange<'_>, reduce: Reduce, bytes: &mut [u8]) -> Result<()> {
     let (rank, size, element) = (exchange.group.rank(), exchange.group.size(), exchange.call.element);
-    for chunk in bytes.chunks_mut(SLOT_BYTES) {
+    for chunk in bytes.chunks_mut(if size == 2 { PAIR_BYTES } else { SLOT_BYTES }) {
         exchange.post(|slot| put(slot, chunk))?;
         if size == 2 || chunk.len() * size <= ONE_ROUND_BYTES {
-            exchange.collect(0..chunk.len(), |parts| combine(element, reduce, chunk, parts))?;
+            exchange.collect(0..chunk.len(), |parts| {
+                if size != 2 || !combine_pair(element, reduce, chunk, parts[1 - rank]) {
+                    combine(element, reduce, chunk, parts)
+                }
+            })?;
             continue;
         }
         // Each rank adds up one piece, and then all gather the pieces.

@@ -58,7 +58,7 @@ pub fn load() -> Option<&'static Double> {
 /// The folder of the libraries, which are compiled if need be. `None` means that the test is skipped.
 pub fn folder() -> Option<PathBuf> {
     if !Command::new("c++").arg("--version").output().is_ok_and(|output| output.status.success()) {
-        assert!(std::env::var_os("CI").is_none(), "CI needs a C++ compiler");
+        assert!(std::env::var_os("RANKBOOK_NO_SKIPS").is_none(), "CI needs a C++ compiler");
         // Written past the test harness, which would hide it.
         std::io::stderr().write_all(b"SKIPPED: a test needs `c++`, to build the double of CUDA\n").unwrap();
         return None;

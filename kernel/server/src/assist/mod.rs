@@ -107,7 +107,7 @@ mod tests {
     #[test]
     fn known_names_complete_with_no_analyzer() {
         for (text, start, expected) in [
-            (":re", 0, &[":recover", ":restart"][..]),
+            (":re", 0, &[":recover", ":restart", ":resume", ":rewind"][..]),
             ("// é\n :ranks 2 --backend n", 26, &["nccl"]),
             (":ranks 2 --l", 9, &["--launcher"]),
             (":step\nlet a = t", 14, &["trainer", "twice"]),
@@ -115,7 +115,7 @@ mod tests {
             ("trainer.ste", 8, &["step", "steps"]),
             ("Precision::F", 11, &["F16", "F32"]),
             ("datasets::d", 10, &["digits"]),
-            ("world().all_g", 8, &["all_gather"]),
+            ("world().all_g", 8, &["all_gather", "all_gather_with"]),
             ("Checkp", 0, &["Checkpoints"]),
             ("overflow_o", 0, &[]),
         ] {

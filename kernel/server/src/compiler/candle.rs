@@ -29,10 +29,18 @@ impl BuildFolder {
             // cargo hides the warnings of a registry's crates, and shows those of a folder's.
             let root = staged.join(name).join("src/lib.rs");
             fs::write(&root, format!("#![allow(warnings)]\n{}", fs::read_to_string(&root)?))?;
+            let manifest = staged.join(name).join("Cargo.toml");
+            fs::write(&manifest, super::abridged::hide_private_dependencies(&fs::read_to_string(&manifest)?))?;
         }
         for mend in MENDS {
             let text = fs::read_to_string(staged.join(mend.file))?;
-            ensure!(text.matches(mend.find).count() == 1, "{} is not as published: {}", mend.file, mend.find);
+            let places = text.matches(mend.find).count();
+            ensure!(
+                places == 1 || places > 1 && mend.is_everywhere,
+                "{} is not as published: {}",
+                mend.file,
+                mend.find
+            );
             fs::write(staged.join(mend.file), text.replace(mend.find, &mend.put.replace("@@", mend.find)))?;
         }
         fs::remove_dir_all(staged.join("fetch"))?;

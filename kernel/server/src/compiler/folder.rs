@@ -148,7 +148,7 @@ impl BuildFolder {
     /// Writes only what differs, so that cargo rebuilds only that.
     fn write_sources(&self) -> std::io::Result<()> {
         let cell_manifest = self.cell_manifest();
-        let config = CARGO_CONFIG.to_owned() + &self.target.set_up(&self.path)?;
+        let config = CARGO_CONFIG.to_owned() + super::abridged::CARGO_CONFIG + &self.target.set_up(&self.path)?;
         let own =
             [(".cargo/config.toml", config.as_str()), ("cell/Cargo.toml", &cell_manifest), ("cell/src/lib.rs", "")];
         for (name, contents) in RUNTIME_FILES.iter().copied().chain(own.map(|(name, text)| (name, text.as_bytes()))) {

@@ -1,20 +1,23 @@
-//! What must change in candle for any model to train. `docs/layers.md` says why.
+//! What must change in candle for any model to train, and to do so quickly. `docs/layers.md` says why.
 //!
-//! Each piece of text that is looked for must occur exactly once, in the release that the workspace pins.
+//! Each piece of text that is looked for must occur in the release that the workspace pins, and unless the mend is
+//! for every place, exactly once.
 
 pub(super) struct Mend {
     pub(super) file: &'static str,
     pub(super) find: &'static str,
     /// `@@` stands for the text that was found.
     pub(super) put: &'static str,
+    pub(super) is_everywhere: bool,
 }
 
 const fn mend(file: &'static str, find: &'static str, put: &'static str) -> Mend {
-    Mend { file, find, put }
+    Mend { file, find, put, is_everywhere: false }
 }
 
 const TENSOR: &str = "candle-core/src/tensor.rs";
 const BACKPROP: &str = "candle-core/src/backprop.rs";
+const STORAGE: &str = "candle-core/src/storage.rs";
 const OPS: &str = "candle-nn/src/ops.rs";
 const ROTARY: &str = "candle-nn/src/rotary_emb.rs";
 
@@ -25,6 +28,14 @@ const ROTATE_BACK: &str = "@@
         if cos.track_op() || sin.track_op() { candle::bail!(\"rope passes no gradient to cos and sin\") }
         Ok((Some(grad.contiguous()?.apply_op3_no_bwd(cos, &sin.neg()?, self)?), None, None))
     }";
+
+const ONLY_THE_NEEDED: &str =
+    "Op::Matmul(lhs, rhs) if crate::RECORDS_GRAPH.get() && lhs.track_op() != rhs.track_op() => {
+        let (arg, own) = if lhs.track_op() { (lhs, grad.matmul(&rhs.t()?)?) } else { (rhs, lhs.t()?.matmul(&grad)?) };
+        let sum_grad = grads.or_insert(arg)?;
+        *sum_grad = sum_grad.add(&own)?;
+    }
+    @@";
 
 pub(super) const MENDS: &[Mend] = &[
     mend(
@@ -71,11 +82,77 @@ pub(super) const MENDS: &[Mend] = &[
     mend(
         BACKPROP,
         "*sum_grad = sum_grad.index_add(&indexes, &grad, *dim)?;",
-        "*sum_grad = sum_grad.in_f32(|sum| sum.index_add(&indexes, &grad.to_dtype(sum.dtype())?, *dim))?;",
+        "*sum_grad = sum_grad.contiguous()?.in_f32(|sum| sum.index_add(&indexes, &grad.to_dtype(sum.dtype())?, *dim))?;",
     ),
     mend(BACKPROP, "(grad * avg)?", "(grad / (avg * (kernel_size.0 * kernel_size.1) as f64)?)?"),
     mend(BACKPROP, "let relu_grad = arg.ge(", "let relu_grad = arg.gt("),
     mend(BACKPROP, "let cube = arg.powf(3.)?;", "let arg = &arg.clamp(-10f64, 10f64)?; @@"),
+    mend(
+        "candle-core/src/lib.rs",
+        "pub mod backend;",
+        "@@
+pub static FASTER: std::sync::OnceLock<fn(&str, &[(&CpuStorage, &Layout)], DType) -> Option<CpuStorage>> = std::sync::OnceLock::new();
+pub static GELU_SLOPE: std::sync::OnceLock<fn(&Tensor, &Tensor) -> Result<Tensor>> = std::sync::OnceLock::new();",
+    ),
+    mend(
+        STORAGE,
+        "pub(crate) fn to_dtype(&self, layout: &Layout, dtype: DType) -> Result<Self> {",
+        "fn faster(operation: &str, inputs: &[(&Self, &Layout)], dtype: DType) -> Option<Self> {
+        let inputs = inputs.iter().map(|(it, layout)| if let Self::Cpu(it) = it { Some((it, *layout)) } else { None });
+        crate::FASTER.get()?(operation, &inputs.collect::<Option<Vec<_>>>()?, dtype).map(Self::Cpu)
+    }
+
+    @@
+        if let Some(done) = Self::faster(\"to_dtype\", &[(self, layout)], dtype) { return Ok(done); }",
+    ),
+    mend(
+        STORAGE,
+        "pub(crate) fn unary_impl<B: op::UnaryOpT>(&self, layout: &Layout) -> Result<Self> {",
+        "@@ if let Some(done) = Self::faster(B::NAME, &[(self, layout)], self.dtype()) { return Ok(done); }",
+    ),
+    mend(
+        STORAGE,
+        "self.same_dtype(rhs, B::NAME)?;",
+        "@@ if let Some(done) = Self::faster(B::NAME, &[(self, lhs_layout), (rhs, rhs_layout)], self.dtype()) { return Ok(done); }",
+    ),
+    mend(
+        STORAGE,
+        "self.same_dtype(rhs, \"matmul\")?;",
+        "@@ if let Some(done) = Self::faster(\"matmul\", &[(self, lhs_layout), (rhs, rhs_layout)], self.dtype()) { return Ok(done); }",
+    ),
+    mend(
+        BACKPROP,
+        "Op::Unary(arg, UnaryOp::GeluErf) => {",
+        "Op::Unary(arg, UnaryOp::GeluErf)
+            if crate::GELU_SLOPE.get().is_some() && arg.device().is_cpu()
+                && matches!(arg.dtype(), crate::DType::F32 | crate::DType::F16 | crate::DType::BF16) => {
+            let sum_grad = grads.or_insert(arg)?;
+            *sum_grad = sum_grad.add(&crate::GELU_SLOPE.get().unwrap()(arg, &grad)?)?;
+        }
+        @@",
+    ),
+    // A gradient that nothing needs, such as the data's, is not computed.
+    mend(BACKPROP, "Op::Matmul(lhs, rhs) => {", ONLY_THE_NEEDED),
+    // A node's first gradient is kept as it is, and not added to zeros.
+    mend(
+        BACKPROP,
+        "let grad = tensor.zeros_like()?;",
+        "let grad = Tensor::zeros((), tensor.dtype(), tensor.device())?.broadcast_as(tensor.shape())?; BLANK.set(Some(grad.id()));",
+    ),
+    mend(
+        BACKPROP,
+        "impl GradStore {",
+        "thread_local! { static BLANK: std::cell::Cell<Option<TensorId>> = const { std::cell::Cell::new(None) }; }
+impl Tensor {
+    fn plus(&self, other: &Self) -> Result<Self> {
+        let is_first = BLANK.get() == Some(self.id()) && self.shape() == other.shape() && self.dtype() == other.dtype();
+        if is_first { other.contiguous() } else { self.add(other) }
+    }
+}
+@@",
+    ),
+    mend(BACKPROP, "sum_grad.scatter_add(", "sum_grad.contiguous()?.scatter_add("),
+    Mend { is_everywhere: true, ..mend(BACKPROP, "sum_grad.add(", "sum_grad.plus(") },
     mend(
         "candle-nn/src/lib.rs",
         "pub mod ops;",

@@ -3,6 +3,7 @@
 //! Invariant: evcxr is told of a failure on any rank. If it believed in a variable that some rank lacks, a later cell
 //! would abort that rank.
 
+mod abridged;
 mod analysis;
 mod candle;
 mod cargo;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
 
+pub(crate) use abridged::library_in;
 pub(crate) use analysis::{Answer, Completion, Question};
 pub use cargo::BuildProgress;
 pub use folder::BuildFolder;
@@ -28,7 +30,7 @@ pub(crate) use folder::{RUNTIME_FILES, Runtime, cache_dir};
 pub use relay::relay;
 pub(crate) use relay::{CHANGED_TYPE, Compiled, PANICKED, Ran};
 pub(crate) use target::Target;
-pub(crate) use toolchain::{Toolchain, find_program, output_of, path_with_cargo};
+pub(crate) use toolchain::{Toolchain, find_program, output_of, path_with_cargo, users_library_sources};
 use worker::{Event, Worker};
 
 use crate::shown::{CellError, Shown, Sink, Slot, plain};

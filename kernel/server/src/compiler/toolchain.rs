@@ -14,6 +14,7 @@ pub(crate) struct Toolchain {
     pub(super) key: String,
     /// Where the shared standard library is.
     pub(super) library_dir: PathBuf,
+    pub(super) library_sources: PathBuf,
     stamp: Option<Stamp>,
 }
 
@@ -73,10 +74,10 @@ impl Toolchain {
             );
         }
         let sysroot = PathBuf::from(output_of(&rustc, &["--print", "sysroot"])?);
-        ensure_sources(&sysroot, rustup.as_deref(), announce)?;
+        let library_sources = ensure_sources(&sysroot, rustup.as_deref(), announce)?;
         let key = format!("rust-{release}-{:.9}-{host}", field("commit-hash: ")?);
         let library_dir = output_of(&rustc, &["--print", "target-libdir"])?.into();
-        Ok(Self { stamp: stamp_of(&rustc), cargo, rustc, host: host.to_owned(), key, library_dir })
+        Ok(Self { stamp: stamp_of(&rustc), cargo, rustc, host: host.to_owned(), key, library_dir, library_sources })
     }
 
     /// `rustup update` puts another compiler at the same path.
@@ -95,9 +96,15 @@ fn check_release(release: &str) -> Result<()> {
     Ok(())
 }
 
+/// `RUST_SRC_PATH` as it was at the first call, which the kernel makes before it sets its own.
+pub(crate) fn users_library_sources() -> Option<PathBuf> {
+    static GIVEN: std::sync::OnceLock<Option<PathBuf>> = std::sync::OnceLock::new();
+    GIVEN.get_or_init(|| std::path::absolute(std::env::var_os("RUST_SRC_PATH")?).ok()).clone()
+}
+
 /// The types of a cell's variables are inferred from the standard library's source.
-fn ensure_sources(sysroot: &Path, rustup: Option<&Path>, announce: Option<&mut dyn FnMut(&str)>) -> Result<()> {
-    let library = std::env::var_os("RUST_SRC_PATH").map(PathBuf::from).filter(|path| path.join("core").is_dir());
+fn ensure_sources(sysroot: &Path, rustup: Option<&Path>, announce: Option<&mut dyn FnMut(&str)>) -> Result<PathBuf> {
+    let library = users_library_sources().filter(|path| path.join("core").is_dir());
     let library = library.unwrap_or_else(|| sysroot.join("lib/rustlib/src/rust/library"));
     let mut attempt = String::new();
     if let Some((rustup, announce)) = rustup.zip(announce).filter(|_| !library.join("core").is_dir()) {
@@ -113,7 +120,7 @@ fn ensure_sources(sysroot: &Path, rustup: Option<&Path>, announce: Option<&mut d
              help: run `rustup component add rust-src`, or install your system's rust-src package{attempt}"
         );
     }
-    Ok(())
+    Ok(library)
 }
 
 pub(crate) fn output_of(program: &Path, arguments: &[&str]) -> Result<String> {

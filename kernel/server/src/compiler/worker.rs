@@ -14,7 +14,7 @@ use std::thread::JoinHandle;
 use anyhow::{Context, Result, anyhow, bail};
 use evcxr::{CommandContext, EvalContext};
 
-use super::{Answer, BuildFolder, BuildProgress, Compiled, Evaluated, Ran, Request, Target, analysis, relay};
+use super::{Answer, BuildFolder, BuildProgress, Compiled, Evaluated, Ran, Request, Target, abridged, analysis, relay};
 
 /// rust-analyzer recurses deeply.
 const STACK_BYTES: usize = 64 << 20;
@@ -73,7 +73,9 @@ fn work(
         true => drop(session.send(Event::Compiled(cell))),
         false => cell.answer(Ran::Badly),
     };
+    abridged::show_no_library(private_dir)?;
     let mut evcxr = start_evcxr(&folder, private_dir, deliver)?;
+    abridged::show_library(private_dir, &folder.toolchain)?;
     load_prelude(&mut evcxr, &folder)?;
     is_warm.upgrade().inspect(|is_warm| is_warm.store(true, SeqCst));
     let _ = events.send(Event::Ready(folder.clone()));

@@ -52,7 +52,7 @@ pub(super) fn until_next_request(
         next.is_some()
     };
     // The next cell of a notebook that is being run whole is on its way, and may be the one that an order is for.
-    let mut rest = if session.is_training() { Duration::ZERO } else { POLL };
+    let mut rest = if session.has_background() { Duration::ZERO } else { POLL };
     loop {
         board.is_training.store(session.is_training(), std::sync::atomic::Ordering::SeqCst);
         match requests.recv_timeout(rest) {

@@ -33,6 +33,11 @@ impl Session {
         Ok(())
     }
 
+    /// Paused or not.
+    pub(crate) fn has_background(&self) -> bool {
+        self.background.is_some()
+    }
+
     pub(crate) fn is_training(&self) -> bool {
         self.recovery.is_none() && self.background.as_ref().is_some_and(|background| !background.is_paused)
     }

@@ -19,7 +19,7 @@ pub use lists::Packing;
 use crate::context::Context;
 use crate::memory::{InPlace, element_of};
 use crate::stopwatch::while_blocked;
-use crate::{Result, lock};
+use crate::{Result, lock, refuse};
 
 /// The group of all ranks.
 pub fn world() -> Group {
@@ -28,8 +28,8 @@ pub fn world() -> Group {
 
 /// Ranks that make collective calls together.
 ///
-/// Every member must make the same calls in the same order, with one shape and type. Inputs are never changed, each
-/// call is timed and recorded, and gradients flow through it.
+/// Every member must make the same calls in the same order, with one shape and type. Each call is timed and recorded.
+/// Unless it is in place, its inputs are never changed, and gradients flow through it.
 #[derive(Clone)]
 pub struct Group {
     context: Arc<Context>,
@@ -70,9 +70,12 @@ impl Group {
         self.members.size()
     }
 
-    /// `flat` must be contiguous.
+    /// Like `all_reduce`, but it overwrites the tensor, and so every view of it. No gradient flows through it.
     #[track_caller]
-    pub(crate) fn all_reduce_in_place(&self, flat: &Tensor, reduce: Reduce) -> Result<()> {
+    pub fn all_reduce_in_place(&self, flat: &Tensor, reduce: Reduce) -> Result<()> {
+        if flat.track_op() || !flat.is_contiguous() {
+            refuse!("all_reduce_in_place: the tensor must be contiguous and need no gradient; use all_reduce");
+        }
         self.run(&self.call(Op::AllReduce(reduce), flat)?, flat.clone()).map(drop)
     }
 

@@ -3,10 +3,13 @@ use candle_core::{D, Tensor};
 use super::wide;
 use crate::graft::graft;
 use crate::random::draw_uniform;
-use crate::{Result, ambient, refuse};
+use crate::{Result, ambient, fused, refuse};
 
 /// candle's own turns NaN into 0, which hides a bad input from the loss.
 pub fn relu(x: &Tensor) -> Result<Tensor> {
+    if fused::applies_to(&[x]) {
+        return fused::layers::relu(x);
+    }
     x.le(0.0)?.where_cond(&x.zeros_like()?, x)
 }
 

@@ -2,7 +2,7 @@ use candle_core::{D, DType, Tensor};
 
 use super::{softmax, wide};
 use crate::context::device;
-use crate::{Result, refuse};
+use crate::{Result, fused, refuse};
 
 /// Scaled dot-product attention. Each input is `[.., positions, width]`.
 ///
@@ -15,6 +15,8 @@ pub fn attention(queries: &Tensor, keys: &Tensor, values: &Tensor, mask: Option<
             "attention: the shapes are {q:?}, {k:?} and {v:?}, but they must be [.., queries, width], \
              [.., keys, width] and [.., keys, any]"
         );
+    } else if fused::applies_to(&[queries, keys, values]) && mask.is_none_or(|mask| mask.device().is_cpu()) {
+        return fused::attention::apart(queries, keys, values, mask);
     }
     // In f16 the products can overflow even where their softmax is harmless.
     let scaled = (wide(queries)? / (queries.dim(D::Minus1)? as f64).sqrt())?;
@@ -26,7 +28,29 @@ pub fn attention(queries: &Tensor, keys: &Tensor, values: &Tensor, mask: Option<
     softmax(&scores)?.matmul(&wide(values)?.contiguous()?)?.to_dtype(values.dtype())
 }
 
+/// Self-attention from one projection, `[.., positions, 3 × width]`, which holds the queries, then the keys, and then
+/// the values of all heads. It gives `[.., positions, width]`.
+///
+/// `mask` must broadcast to `[.., heads, positions, positions]`.
+pub fn multi_head_attention(projected: &Tensor, heads: usize, mask: Option<&Tensor>) -> Result<Tensor> {
+    let &[ref outer @ .., positions, all] = projected.dims() else {
+        refuse!("multi_head_attention: the shape is {:?}, but it must be [.., positions, 3 × width]", projected.dims());
+    };
+    if heads == 0 || all == 0 || !all.is_multiple_of(heads.saturating_mul(3)) {
+        refuse!("multi_head_attention: the last dimension is {all}, but it must be a multiple of 3 × {heads} heads");
+    } else if fused::applies_to(&[projected]) && mask.is_none_or(|mask| mask.device().is_cpu()) {
+        return fused::attention::packed(projected, heads, mask);
+    }
+    let (parts, at) = (projected.reshape([outer, &[positions, 3, heads, all / 3 / heads]].concat())?, outer.len());
+    let part = |index| parts.narrow(at + 1, index, 1)?.squeeze(at + 1)?.transpose(at, at + 1)?.contiguous();
+    attention(&part(0)?, &part(1)?, &part(2)?, mask)?
+        .transpose(at, at + 1)?
+        .reshape([outer, &[positions, all / 3]].concat())
+}
+
 /// The mask with which each position sees itself and those before it.
 pub fn causal_mask(positions: usize) -> Result<Tensor> {
-    Tensor::tril2(positions, DType::U8, &device())
+    let mut mask = vec![0_u8; positions * positions];
+    (0..positions).for_each(|row| mask[row * positions..][..=row].fill(1));
+    Tensor::from_vec(mask, (positions, positions), &device())
 }

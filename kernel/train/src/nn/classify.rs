@@ -3,7 +3,7 @@
 use candle_core::{D, DType, Tensor};
 
 use super::wide;
-use crate::{Result, refuse};
+use crate::{Result, fused, refuse};
 
 /// The mean cross-entropy, as an f32 scalar. `labels` are integers, shaped like `logits` without its last dimension,
 /// or each class's share, shaped like `logits`.
@@ -13,12 +13,21 @@ pub fn cross_entropy(logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
         return (logs * wide(labels)?)?.sum(D::Minus1)?.mean_all()?.neg();
     }
     let (logits, labels) = as_rows("cross_entropy", logits, labels)?;
-    candle_nn::loss::cross_entropy(&logits, &labels)
+    if fused::applies_to(&[&logits]) {
+        let (labels, classes) = (labels.to_vec1::<u32>()?, logits.dim(1)?);
+        if let Some((row, label)) = labels.iter().enumerate().find(|(_, label)| **label as usize >= classes) {
+            refuse!(
+                "cross_entropy: the label of row {row} is {label}, but it must be below {classes}, the number of classes"
+            );
+        }
+        return fused::layers::cross_entropy(&logits, labels);
+    }
+    candle_nn::loss::cross_entropy(&wide(&logits)?, &labels)
 }
 
 /// The share of rows whose highest logit is the label's, as an f32 scalar.
 pub fn accuracy(logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
-    let (logits, labels) = as_rows("accuracy", &logits.detach(), labels)?;
+    let (logits, labels) = as_rows("accuracy", &wide(&logits.detach())?, labels)?;
     logits.argmax(D::Minus1)?.eq(&labels)?.to_dtype(DType::F32)?.mean_all()
 }
 
@@ -37,8 +46,5 @@ fn as_rows(function: &str, logits: &Tensor, labels: &Tensor) -> Result<(Tensor, 
             labels.dtype().as_str()
         );
     }
-    Ok((
-        logits.to_dtype(DType::F32)?.reshape((labels.elem_count(), classes))?,
-        labels.flatten_all()?.to_dtype(DType::U32)?,
-    ))
+    Ok((logits.reshape((labels.elem_count(), classes))?, labels.flatten_all()?.to_dtype(DType::U32)?))
 }

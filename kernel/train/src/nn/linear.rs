@@ -2,7 +2,7 @@ use candle_core::{Module, Tensor};
 use candle_nn::VarBuilder;
 
 use super::{uniform_for, wide};
-use crate::{Result, refuse};
+use crate::{Result, fused, refuse};
 
 /// A linear map of the last dimension. Its parameters are `weight` (out × in) and `bias`.
 #[derive(Clone, Debug)]
@@ -31,6 +31,9 @@ impl Linear {
         let Some((_, rows)) = x.dims().split_last().filter(|(last, _)| **last == inputs) else {
             refuse!("{layer}: the input has the shape {:?}, but its last dimension must be {inputs}", x.dims());
         };
+        if fused::applies_to(&[x, &self.weight]) {
+            return fused::layers::linear(&x.to_dtype(dtype)?, &self.weight, self.bias.as_ref());
+        }
         let reshaped = |x: Tensor, last: usize, rows: &[usize]| match x.rank() == rows.len() + 1 {
             true => Ok(x),
             false => x.reshape([rows, &[last]].concat()),

@@ -20,7 +20,7 @@ use candle_nn::Init;
 #[cfg(feature = "mended-candle")]
 pub(crate) use activation::drop_out;
 pub use activation::{dropout, relu, softmax};
-pub use attention::{attention, causal_mask};
+pub use attention::{attention, causal_mask, multi_head_attention};
 pub use batch_norm::BatchNorm;
 pub use classify::{accuracy, cross_entropy};
 pub use convolution::Conv2d;

@@ -6,7 +6,7 @@ use candle_nn::init::{ONE, ZERO};
 
 use super::wide;
 use crate::graft::graft;
-use crate::{Result, refuse};
+use crate::{Result, fused, refuse};
 
 pub(super) const EPS: f64 = 1e-5;
 
@@ -29,7 +29,7 @@ impl LayerNorm {
 
 impl Module for LayerNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        scaled("LayerNorm", x, &self.weight, true)?.broadcast_add(&wide(&self.bias)?)?.to_dtype(self.weight.dtype())
+        norm("LayerNorm", x, &self.weight, Some(&self.bias))
     }
 }
 
@@ -48,14 +48,18 @@ impl RmsNorm {
 
 impl Module for RmsNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        scaled("RmsNorm", x, &self.weight, false)?.to_dtype(self.weight.dtype())
+        norm("RmsNorm", x, &self.weight, None)
     }
 }
 
-fn scaled(layer: &str, x: &Tensor, weight: &Tensor, is_centred: bool) -> Result<Tensor> {
+/// Only a norm that has a bias takes the mean off.
+fn norm(layer: &str, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     if x.dims().last() != weight.dims().last() {
         refuse!("{layer}: the input has the shape {:?}, but its last dimension must be {}", x.dims(), weight.dims1()?);
+    } else if fused::applies_to(&[x, weight]) {
+        return fused::layers::norm(x, weight, bias, EPS as f32);
     }
+    let is_centred = bias.is_some();
     let centred = move |x: Tensor| if is_centred { x.broadcast_sub(&x.mean_keepdim(D::Minus1)?) } else { Ok(x) };
     let offsets = centred(wide(&x.detach())?)?;
     let factor = (offsets.sqr()?.mean_keepdim(D::Minus1)? + EPS)?.sqrt()?.recip()?;
@@ -63,5 +67,6 @@ fn scaled(layer: &str, x: &Tensor, weight: &Tensor, is_centred: bool) -> Result<
         let along = normed.broadcast_mul(&(gradient * normed)?.mean_keepdim(D::Minus1)?)?;
         Ok([Some((centred(gradient.clone())? - along)?.broadcast_mul(&factor)?)])
     })?;
-    normed.broadcast_mul(&wide(weight)?)
+    let scaled = normed.broadcast_mul(&wide(weight)?)?;
+    bias.map_or(Ok(scaled.clone()), |bias| scaled.broadcast_add(&wide(bias)?))?.to_dtype(weight.dtype())
 }

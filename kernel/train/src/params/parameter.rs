@@ -32,7 +32,7 @@ impl Kind {
 #[derive(Clone)]
 pub(crate) struct Parameter {
     pub(crate) name: String,
-    /// Flat f32.
+    /// Flat f32. On the CPU, a working copy in f32 is this very tensor.
     pub(crate) master: Tensor,
     /// What the model holds.
     pub(crate) node: Tensor,
@@ -48,6 +48,7 @@ impl Parameter {
         let node = anchor.apply_op1(Mirror { shape, dtype })?;
         let working = node.detach().flatten_all()?;
         kernels::round(&master, &working)?;
+        let master = if dtype == DType::F32 && master.device().is_cpu() { working.clone() } else { master };
         Ok(Self { name: name.to_owned(), master, node, working })
     }
 

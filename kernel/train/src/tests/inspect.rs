@@ -112,7 +112,7 @@ fn an_activation_that_overflows_only_in_f16_is_named_by_its_layer_and_a_mask_is_
 #[test]
 fn arithmetic_that_fails_in_f32_too_is_the_models() {
     let found =
-        inspect(Case { spoil: |batch, x| if batch.step() == 5 { (x * 0.0)?.log()?.neg() } else { Ok(x) }, ..SOUND });
+        inspect(Case { spoil: |batch, x| if batch.step() == 5 { (&x - &x)?.log()?.neg() } else { Ok(x) }, ..SOUND });
     assert_eq!((found.verdict, found.finite_in_f32), (Verdict::Model, Some(false)));
     assert_eq!(found.first.map(|first| (first.nans, first.infinities)), Some((0, 24 * 20)));
 }

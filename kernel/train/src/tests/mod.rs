@@ -8,6 +8,7 @@ mod collectives;
 mod combinations;
 mod data;
 mod evaluate;
+mod fused;
 mod fusion;
 mod gpu_kernels;
 mod inspect;

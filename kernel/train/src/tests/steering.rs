@@ -67,7 +67,7 @@ fn each_break_stops_every_rank_after_the_same_step() {
         on_ranks(2, move |tape| {
             let loss = |w: &Tensor, batch: &Batch| {
                 batch.log("row", &batch["x"].sum_all()?);
-                (w * 0.0)?
+                (w - w)?
                     + [(15, 50.0), (18, f64::NAN)]
                         .iter()
                         .find(|it| (it.0, 1) == (batch.step(), rank()))

@@ -1,0 +1,81 @@
+struct Block {
+    norms: [LayerNorm; 2],
+    project: Linear,
+    merge: Linear,
+    widen: Linear,
+    narrow: Linear,
+}
+
+type Model = Box<dyn Fn(&Tensor) -> Result<Tensor>>;
+
+fn gpt(builder: VarBuilder<'static>) -> Result<Model> {
+    let block = |builder: VarBuilder| {
+        Ok(Block {
+            norms: [LayerNorm::new(128, builder.pp("norm1"))?, LayerNorm::new(128, builder.pp("norm2"))?],
+            project: Linear::new(128, 384, builder.pp("project"))?,
+            merge: Linear::new(128, 128, builder.pp("merge"))?,
+            widen: Linear::new(128, 512, builder.pp("widen"))?,
+            narrow: Linear::new(512, 128, builder.pp("narrow"))?,
+        })
+    };
+    let blocks = (0..4).map(|index| block(builder.pp(index))).collect::<Result<Vec<_>>>()?;
+    let (tokens, positions) = (Embedding::new(256, 128, builder.pp("tokens"))?, Embedding::new(128, 128, builder.pp("positions"))?);
+    let (norm, head) = (LayerNorm::new(128, builder.pp("norm"))?, Linear::without_bias(128, 256, builder.pp("head"))?);
+    Ok(Box::new(move |ids| {
+        let mut x = ids.apply(&tokens)?.broadcast_add(&Tensor::arange(0_u32, 128, ids.device())?.apply(&positions)?)?;
+        let mask = causal_mask(128)?;
+        for block in &blocks {
+            let seen = multi_head_attention(&x.apply(&block.norms[0])?.apply(&block.project)?, 4, Some(&mask))?;
+            x = (x + seen.apply(&block.merge)?)?;
+            x = (&x + x.apply(&block.norms[1])?.apply(&block.widen)?.gelu_erf()?.apply(&block.narrow)?)?;
+        }
+        x.apply(&norm)?.apply(&head)
+    }))
+}
+
+/// Each rank has 64 batches of random rows. `tiny` computes next to nothing.
+fn build(name: &str, precision: Precision) -> Result<Trainer> {
+    let params = Params::new(precision, 1);
+    let (rows, inputs, sizes) = match name {
+        "gpt" => (8, 128, vec![]),
+        "mlp" => (128, 784, vec![784, 1024, 1024, 10]),
+        _ => (1, 1, vec![1, 1, 1, 10]),
+    };
+    let all = 64 * rows * world_size();
+    let below = |bound: f64, shape: &[usize]| (rand_uniform(shape)? * bound)?.to_dtype(DType::U32);
+    let (model, x, y) = if name == "gpt" {
+        (gpt(params.builder())?, below(256.0, &[all, inputs])?, below(256.0, &[all, inputs])?)
+    } else {
+        let mlp = Mlp::new(&sizes, params.builder())?;
+        (Box::new(move |x: &Tensor| mlp.forward(x)) as Model, rand_normal((all, inputs))?, below(10.0, &[all])?)
+    };
+    Trainer::builder(&params)
+        .name(name)
+        .data(Loader::new(Dataset::new([("x", x), ("y", y)])?).batch_per_rank(rows))
+        .optimizer(AdamW::new(1e-3))
+        .loss(move |batch| cross_entropy(&model(&batch["x"])?, &batch["y"]))
+        .build()
+}
+
+/// The slowest rank's median, in seconds.
+fn time(warm_up: usize, count: usize, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
+    let mut seconds = Vec::new();
+    for _ in 0..warm_up + count {
+        let began = std::time::Instant::now();
+        work()?;
+        seconds.push(began.elapsed().as_secs_f64());
+    }
+    seconds[warm_up..].sort_by(f64::total_cmp);
+    world().all_reduce(&Tensor::new(seconds[warm_up + count / 2], &device())?, Reduce::Max)?.to_scalar()
+}
+
+/// A skipped step is quicker, so none is timed.
+fn time_steps(name: &str, precision: Precision) -> Result<f64> {
+    let trainer = build(name, precision)?;
+    time(10, 50, || Ok(assert!(!trainer.step()?.skipped || trainer.steps() <= 10)))
+}
+
+fn time_all_reduce(bytes: usize, calls: usize) -> Result<f64> {
+    let (world, values) = (world(), Tensor::zeros(bytes / 4, DType::F32, &device())?);
+    time(calls / 10, calls, || world.all_reduce_in_place(&values, Reduce::Sum))
+}

@@ -1,0 +1,159 @@
+"""Times rankbook and its peers in turn, on 2 ranks of one thread, and prints a table. `scripts/benchmark` runs it."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import peers
+from client import Kernel, peak_bytes
+from peers import FIRST_CELL, seconds_of, small_cell
+
+MODELS = (Path(__file__).parent / "cells/models.rs").read_text()
+DIGITS = (Path(__file__).parents[2] / "README.md").read_text().split("```rust\n")[1].split("trainer.run")[0]
+# Of the matrix products in one rank's step. Attention counts whole, with no saving by its mask.
+OPERATIONS = {
+    "mlp": 128 * (4 * 784 * 1024 + 6 * 1024 * 1034),
+    "gpt": 6 * 1024 * (4 * 128 * (384 + 128 + 2 * 512 + 2 * 128) + 128 * 256),
+}
+CELLS = 7
+
+# What is measured, the peer, the unit, and then rankbook's figure and the peer's.
+Pair = tuple[str, str, str, float, float]
+UNITS = {"s": 1, "ms": 1e3, "µs": 1e6, "MB": 1e-6, "GFLOP/s": 1e-9}
+
+
+def steps(kernel: Kernel) -> Iterator[Pair]:
+    peak = peers.pytorch("peak")["peak"]
+    for model, operations in OPERATIONS.items():
+        ours, name = {}, model.upper()
+        for precision in ["F32", "Bf16", "F16"]:
+            kernel.run(":restart")
+            ours[precision] = float(kernel.run(f'time_steps("{model}", Precision::{precision})?'))
+            memory, measure = max(map(peak_bytes, kernel.rank_pids())), f"{model}/{precision.lower()}"
+            if precision == "F16":
+                yield f"{name} step, f16", "rankbook in f32", "ms", ours["F16"], ours["F32"]
+                continue
+            theirs = peers.pytorch(measure)
+            yield f"{name} step, {precision.lower()}", "PyTorch DDP", "ms", ours[precision], theirs[measure]
+            if precision == "F32":
+                yield f"{name} step's products, f32", "matmul peak", "GFLOP/s", operations / ours["F32"], peak
+                yield f"{name} rank's peak memory, 60 steps", "PyTorch DDP", "MB", memory, theirs["peak_bytes"]
+
+
+def sums(kernel: Kernel, work: Path) -> Iterator[Pair]:
+    for name, size, calls in [
+        ("4 B", 4, 2000),
+        ("4 KiB", 4096, 2000),
+        ("1 MiB", 1 << 20, 500),
+        ("64 MiB", 1 << 26, 20),
+    ]:
+        ours = float(kernel.run(f"time_all_reduce({size}, {calls})?"))
+        yield f"all-reduce, {name}", "Open MPI", "µs", ours, peers.open_mpi(work, size, calls)
+        if size <= 4096:
+            measure = f"sum/{size}/{calls}"
+            yield f"all-reduce, {name}", "gloo", "µs", ours, peers.pytorch(measure)[measure]
+
+
+def recording(kernel: Kernel) -> Iterator[Pair]:
+    count = 1000
+    # A whole step of a model that computes nothing is more than what a step spends on its events.
+    events = float(kernel.run('time_steps("tiny", Precision::F32)?'))
+    kernel.run(':restart\nlet trainer = build("mlp", Precision::F32)?;')
+    ranks = kernel.rank_pids()
+    before = kernel.recording_seconds(ranks)
+    step = seconds_of(kernel.run, f":train {count}\n:wait") / count
+    beside = (kernel.recording_seconds(ranks) - before) / count / len(ranks)
+    times, snapshots, held = kernel.series("step_ms", "sys/snapshot_ms", "sys/snapshots_mib")
+    surveyed, plain = ([ms for number, ms in times if (number % 10 == 0) == is_tenth] for is_tenth in [True, False])
+    survey = max(0, statistics.median(surveyed) - statistics.median(plain)) / 1e3 / 10
+    checksum = float(kernel.run("time(1, 9, || trainer.params().checksum().map(drop))?")) / 100
+    yield "recording, for each rank", "the MLP step", "ms", events + beside + survey + checksum, step
+    yield "snapshots", "the MLP step", "ms", sum(ms for _, ms in snapshots) / 1e3 / count, step
+    yield "snapshots' memory", "their budget", "MB", max(mib for _, mib in held) * 2**20, 2**30
+    memory = max(map(peak_bytes, ranks))
+    yield "MLP rank's peak memory, 1,000 steps", "PyTorch DDP", "MB", memory, peers.pytorch("mlp/f32")["peak_bytes"]
+
+
+def touch(args: argparse.Namespace) -> Iterator[Pair]:
+    their_start, their_cell = peers.plain_evcxr(args.plain_evcxr, args.work, CELLS)
+    began = time.perf_counter()
+    with Kernel(args.rankbook) as kernel:
+        kernel.run(f":ranks 2\n{FIRST_CELL}")
+        yield "warm start to the first result", "plain evcxr", "s", time.perf_counter() - began, their_start
+        on_two = statistics.median(seconds_of(kernel.run, small_cell(number)) for number in range(CELLS))
+        yield "small cell", "plain evcxr", "s", on_two, their_cell
+        kernel.run(f":ranks 8\n{FIRST_CELL}")
+        on_eight = statistics.median(seconds_of(kernel.run, small_cell(number)) for number in range(CELLS))
+        yield "small cell on 8 ranks", "the same on 2", "s", on_eight, on_two
+        kernel.run(f":ranks 2\n{DIGITS}")
+        step = statistics.median([seconds_of(kernel.run, ":step") for _ in range(220)][20:])
+    yield "`:step` on the digits", "ipyparallel's empty cell", "ms", step, peers.empty_python_cell(args.work)
+
+
+def long_run(kernel: Kernel) -> Iterator[Pair]:
+    kernel.run(f":restart\n{DIGITS}")
+    peaks = []
+    for count in [10_000, 90_000]:
+        kernel.run(f":train {count}\n:wait")
+        peaks.append(max(map(peak_bytes, kernel.rank_pids())))
+    yield "digits rank's peak memory, 100,000 steps", "after 10,000", "MB", peaks[1], peaks[0]
+
+
+def one_round(args: argparse.Namespace, is_first: bool) -> Iterator[Pair]:
+    if "touch" in args.parts:
+        yield from touch(args)
+    if set(args.parts) == {"touch"}:
+        return
+    with Kernel(args.rankbook) as kernel:
+        kernel.run(f":ranks 2\n{MODELS}")
+        yield from steps(kernel) if "steps" in args.parts else []
+        yield from sums(kernel, args.work) if "sums" in args.parts else []
+        yield from recording(kernel) if "recording" in args.parts else []
+        yield from long_run(kernel) if "memory" in args.parts and is_first else []
+
+
+def row(measure: str, peer: str, unit: str, pairs: list[tuple[float, float]]) -> str:
+    ours, theirs = (statistics.median(side) * UNITS[unit] for side in zip(*pairs, strict=True))
+    ratios = [own / other for own, other in pairs]
+    figure = [f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in (ours, theirs)]
+    spread = f"{min(ratios):.2g} to {max(ratios):.2g}" if len(ratios) > 1 else ""
+    return f"| {measure} | {figure[0]} {unit} | {peer} | {figure[1]} {unit} | {ours / theirs:.2g} | {spread} |"
+
+
+def main() -> None:
+    parts = ["steps", "sums", "recording", "touch", "memory"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--work", type=Path, required=True, help="keeps the peers' builds")
+    parser.add_argument("--built", type=Path, required=True, help="cargo's JSON messages, which name the programs")
+    args = parser.parse_args()
+    messages = [json.loads(line) for line in args.built.read_text().splitlines()]
+    programs = {message["target"]["name"]: message["executable"] for message in messages if message.get("executable")}
+    args.rankbook, args.plain_evcxr = programs["rankbook"], programs["plain_evcxr"]
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+
+    found = defaultdict(list)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ |= {"RANKBOOK_STORE": f"{folder}/store", "JUPYTER_PATH": f"{folder}/share/jupyter"}
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        subprocess.run([args.rankbook, "install", "--prefix", folder], check=True)
+        if "touch" in args.parts:
+            peers.plain_evcxr(args.plain_evcxr, args.work, 1)
+        for number in range(args.rounds):
+            for measure, peer, unit, ours, theirs in one_round(args, number == 0):
+                found[measure, peer, unit].append((ours, theirs))
+                print(f"round {number + 1}:", row(measure, peer, unit, [(ours, theirs)]), flush=True)
+    print("\n| Measure | rankbook | Beside | Its figure | Ratio | Over the rounds |\n|---|---|---|---|---|---|")
+    print("\n".join(row(*key, pairs) for key, pairs in found.items()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+//! Functions that have no branch and no call, so that a loop over them is vectorised. A NaN stays one.
+
+const LANES: usize = 16;
+
+/// For x up to 0, within 3e-7 of its size. What would be subnormal is 0.
+#[inline(always)]
+pub(crate) fn exp(x: f32) -> f32 {
+    // Adding this leaves the nearest whole number in the lowest bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    // ln 2 in two parts, of which the first has so few bits that its multiples are exact.
+    const LN_2: (f32, f32) = (355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32);
+    let bounded = if x < -80.0 { -80.0 } else { x };
+    let rounded = bounded * std::f32::consts::LOG2_E + ROUNDER;
+    let rest = bounded - (rounded - ROUNDER) * LN_2.0 - (rounded - ROUNDER) * LN_2.1;
+    let series = polynomial(rest, [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]);
+    if x < -80.0 { 0.0 } else { series * f32::from_bits(rounded.to_bits().wrapping_add(127) << 23) }
+}
+
+/// The highest power comes first.
+#[inline(always)]
+fn polynomial<const N: usize>(x: f32, factors: [f32; N]) -> f32 {
+    let mut sum = factors[0];
+    for factor in &factors[1..] {
+        sum = sum * x + factor;
+    }
+    sum
+}
+
+/// The normal distribution's share below x, and its density there. The first is by formula 26.2.17 of
+/// Abramowitz and Stegun.
+#[inline(always)]
+pub(crate) fn normal(x: f32) -> (f32, f32) {
+    let (density, t) = (exp(-0.5 * x * x) * 0.398_942_3, 1.0 / (1.0 + 0.231_641_9 * x.abs()));
+    let tail = density * t * polynomial(t, [1.330_274_5, -1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_53]);
+    (if x < 0.0 { tail } else { 1.0 - tail }, density)
+}
+
+/// Folds in an order that is fixed, and wide enough to be vectorised.
+#[inline(always)]
+fn fold(a: &[f32], b: &[f32], first: f32, term: impl Fn(f32, f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
+    let ((blocks, rest), (other_blocks, other_rest), mut lanes) =
+        (a.as_chunks::<LANES>(), b.as_chunks::<LANES>(), [first; LANES]);
+    for (a, b) in blocks.iter().zip(other_blocks) {
+        for lane in 0..LANES {
+            lanes[lane] = join(lanes[lane], term(a[lane], b[lane]));
+        }
+    }
+    // Without this the compiler splits the loop above into narrow vectors, to suit the sums below.
+    let mut lanes = std::hint::black_box(lanes);
+    for width in [8, 4, 2, 1] {
+        for lane in 0..width {
+            lanes[lane] = join(lanes[lane], lanes[lane + width]);
+        }
+    }
+    rest.iter().zip(other_rest).fold(lanes[0], |total, (a, b)| join(total, term(*a, *b)))
+}
+
+#[inline(always)]
+pub(crate) fn sum_of(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
+    fold(values, values, 0.0, |value, _| term(value), |a, b| a + b)
+}
+
+#[inline(always)]
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
+    fold(a, b, 0.0, |a, b| a * b, |a, b| a + b)
+}
+
+/// Leaves the softmax in `row`, and gives the greatest value and the sum of the exponentials less that.
+#[inline(always)]
+pub(crate) fn softmax(row: &mut [f32]) -> (f32, f32) {
+    let greatest = fold(row, row, f32::NEG_INFINITY, |value, _| value, |a, b| if b > a { b } else { a });
+    for value in row.iter_mut() {
+        *value = exp(*value - greatest);
+    }
+    let total = sum_of(row, |value| value);
+    let share = total.recip();
+    for value in row.iter_mut() {
+        *value *= share;
+    }
+    (greatest, total)
+}
