@@ -106,6 +106,29 @@ def long_run(kernel: Kernel) -> Iterator[Pair]:
     yield "digits rank's peak memory, 100,000 steps", "after 10,000", "MB", peaks[1], peaks[0]
 
 
+def tables(kernel: Kernel) -> Iterator[Pair]:
+    def measure(mode: str, rows: int, cache: int = 20_000) -> tuple[float, int]:
+        kernel.run(":restart")
+        return float(kernel.run(f'time_table("{mode}", {rows}, {cache})?')), max(map(peak_bytes, kernel.rank_pids()[:2]))
+
+    def hold_matrix(blocks: int) -> int:
+        kernel.run(f":restart\nhold_matrix({blocks})?;")
+        return max(map(peak_bytes, kernel.rank_pids()[:2]))
+
+    kernel.run(":ranks 2 --servers 1")
+    large = {}
+    for mode in ["host", "sliced", "served", "cached"]:
+        large[mode], small = measure(mode, 20_000_000), measure(mode, 2_000_000)
+        yield f"step, {mode} table of 20 million rows", "2 million rows", "ms", large[mode][0], small[0]
+        if mode in ["served", "cached"]:
+            yield f"rank's peak memory, {mode} table of 20 million rows", "2 million rows", "MB", large[mode][1], small[1]
+    yield "step, host table of 20 million rows", "PyTorch DDP, sparse", "ms", large["host"][0], peers.pytorch("table")["table"]
+    roomy = measure("cached", 20_000_000, 1_000_000)[1]
+    yield "rank's peak memory, cache of a million rows", "of 20,000", "MB", roomy, large["cached"][1]
+    yield "rank's peak memory, sliced table", "the whole table", "MB", large["sliced"][1], large["host"][1]
+    yield "rank's peak memory, sharded matrix", "the whole matrix", "MB", hold_matrix(2), hold_matrix(1)
+
+
 def one_round(args: argparse.Namespace, is_first: bool) -> Iterator[Pair]:
     if "touch" in args.parts:
         yield from touch(args)
@@ -117,6 +140,7 @@ def one_round(args: argparse.Namespace, is_first: bool) -> Iterator[Pair]:
         yield from sums(kernel, args.work) if "sums" in args.parts else []
         yield from recording(kernel) if "recording" in args.parts else []
         yield from long_run(kernel) if "memory" in args.parts and is_first else []
+        yield from tables(kernel) if "tables" in args.parts and is_first else []
 
 
 def row(measure: str, peer: str, unit: str, pairs: list[tuple[float, float]]) -> str:
@@ -128,7 +152,7 @@ def row(measure: str, peer: str, unit: str, pairs: list[tuple[float, float]]) ->
 
 
 def main() -> None:
-    parts = ["steps", "sums", "recording", "touch", "memory"]
+    parts = ["steps", "sums", "recording", "touch", "memory", "tables"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)

@@ -1,6 +1,6 @@
 """One of two PyTorch ranks. Rank 0 prints a JSON object of what the measures on the command line came to.
 
-usage: torch_rank.py RANK MEETING_FILE MEASURE...   where a measure is `mlp/f32`, `sum/BYTES/CALLS` or `peak`
+usage: torch_rank.py RANK MEETING_FILE MEASURE...   where a measure is `mlp/f32`, `sum/BYTES/CALLS`, `table` or `peak`
 """
 
 import itertools
@@ -72,6 +72,18 @@ def time_steps(name: str, precision: str) -> float:
     return slowest_median(10, 50, step)
 
 
+def time_table() -> float:
+    table = nn.parallel.DistributedDataParallel(nn.Embedding(20_000_000, 16, sparse=True))
+    optimizer, feed = torch.optim.SparseAdam(table.parameters()), itertools.cycle(torch.randint(20_000_000, (64, 128, 39)))
+
+    def step() -> None:
+        optimizer.zero_grad()
+        table(next(feed)).square().mean().backward()
+        optimizer.step()
+
+    return slowest_median(64, 64, step)
+
+
 def measure(kind: str, *details: str) -> float:
     if kind == "sum":
         values, calls = torch.zeros(int(details[0]) // 4), int(details[1])
@@ -79,7 +91,7 @@ def measure(kind: str, *details: str) -> float:
     if kind == "peak":
         square = torch.randn(2048, 2048)
         return 2 * 2048**3 / slowest_median(1, 5, lambda: square @ square)
-    return time_steps(kind, *details)
+    return time_table() if kind == "table" else time_steps(kind, *details)
 
 
 if __name__ == "__main__":

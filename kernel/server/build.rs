@@ -4,15 +4,23 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-const RUNTIME_CRATES: [&str; 7] =
-    ["store/events", "kernel/wire", "kernel/collective", "kernel/cpu", "kernel/cuda", "kernel/train", "kernel/runtime"];
+const RUNTIME_CRATES: [&str; 8] = [
+    "store/events",
+    "kernel/wire",
+    "kernel/collective",
+    "kernel/cpu",
+    "kernel/cuda",
+    "kernel/train",
+    "kernel/runtime",
+    "kernel/hdf5",
+];
 
 const OTHER_FILES: [&str; 2] = ["kernel/train/data", "kernel/cuda/build.rs"];
 
-/// As a member, the runtime stays in the lock file whatever evcxr writes into the cell's manifest.
+/// As members, the runtime and the reader of HDF5 stay in the lock file whatever evcxr writes into the cell's manifest.
 const WORKSPACE: &str = r#"[workspace]
 resolver = "3"
-members = ["cell", "kernel/runtime"]
+members = ["cell", "kernel/runtime", "kernel/hdf5"]
 exclude = ["mended"]
 
 [patch.crates-io]

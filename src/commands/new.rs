@@ -27,6 +27,10 @@ enum Example {
     Images,
     /// Trains a GAN with a hand-written step
     Gan,
+    /// Cuts a model among 4 ranks, and checks one on 32
+    Sharding,
+    /// Trains Wide & Deep, with sliced tables or a parameter server
+    WideDeep,
 }
 
 impl Args {
@@ -39,6 +43,8 @@ impl Args {
             Example::Bert => include_str!("../../notebooks/bert.ipynb"),
             Example::Images => include_str!("../../notebooks/images.ipynb"),
             Example::Gan => include_str!("../../notebooks/gan.ipynb"),
+            Example::Sharding => include_str!("../../notebooks/sharding.ipynb"),
+            Example::WideDeep => include_str!("../../notebooks/wide-deep.ipynb"),
         };
         let path = self.file.display();
         match File::create_new(&self.file).and_then(|mut file| file.write_all(notebook.as_bytes())) {

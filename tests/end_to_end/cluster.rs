@@ -48,7 +48,9 @@ fn every_failure_and_recovery_is_the_same_over_mpi() {
     warm_build_folder();
     let mut tests = unshare();
     tests.args(["sh", "-c", "ip link set lo up && exec \"$@\"", "sh"]).arg(std::env::current_exe().unwrap());
-    tests.args(["failures::", "recovery::", "soak::", "--test-threads=1"]).env(OVER_MPI, "1");
+    tests
+        .args(["failures::", "recovery::", "soak::", "sharding::a_lost_server", "--test-threads=1"])
+        .env(OVER_MPI, "1");
     tests.envs(["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"].map(|name| (name, "1")));
     tests.env("CARGO_NET_OFFLINE", "true");
 
@@ -89,6 +91,14 @@ fn ranks_on_two_hosts() {
             r#":ranks 2 --launcher "absent-launcher""#,
             r#":ranks 1 --launcher "mpirun -np 1 --host 10.77.0.2 sh as-other""#,
             &format!("{LAUNCH}\nif rank() == 1 {{ std::process::abort(); }}\nworld().barrier()?;"),
+            // Each host has a rank and a server.
+            r#":restart
+            :ranks 2 --servers 2 --launcher "mpirun -np 4 --oversubscribe --map-by node --hostfile hosts"
+            let [far, near] = [Embedding::builder(9, 2).on_servers(), Embedding::builder(9, 2)].map(|table| {
+                let table = table.build(Params::new(Precision::F32, 7).builder()).unwrap();
+                table.forward(&Tensor::arange(0_u32, 9, &device()).unwrap()).unwrap().to_vec2::<f32>().unwrap()
+            });
+            far == near"#,
         ]
         .map(String::from),
     );
@@ -136,6 +146,7 @@ fn ranks_on_two_hosts() {
     assert_has(&error(7), "absent-launcher: not found");
     assert_has(&error(8), "beta has rankbook 9");
     assert_has(&error(9), "rank 1 on beta was killed by SIGABRT\nrank 0 waited in barrier");
+    assert_eq!(value(first_fault + 10), "true");
 
     let remote_commands = std::fs::read_to_string(sandbox.path("remote-commands")).unwrap();
     assert!(remote_commands.contains("orted") && !remote_commands.contains("SECRET"), "{remote_commands}");

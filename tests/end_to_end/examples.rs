@@ -11,7 +11,7 @@ use crate::support::{
 };
 
 /// Its cells of code, with 8 steps.
-fn cells(name: &str) -> Vec<String> {
+pub fn cells(name: &str) -> Vec<String> {
     let sandbox = Sandbox::new();
     sandbox.stdout(&["new", "n.ipynb", "--from", name]);
     let notebook: Value = serde_json::from_slice(&std::fs::read(sandbox.path("n.ipynb")).unwrap()).unwrap();

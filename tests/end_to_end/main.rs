@@ -17,6 +17,7 @@ mod notebook_life;
 mod quickstart;
 mod recovery;
 mod rich_output;
+mod sharding;
 mod soak;
 mod storage;
 mod support;

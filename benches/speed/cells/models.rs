@@ -79,3 +79,41 @@ fn time_all_reduce(bytes: usize, calls: usize) -> Result<f64> {
     let (world, values) = (world(), Tensor::zeros(bytes / 4, DType::F32, &device())?);
     time(calls / 10, calls, || world.all_reduce_in_place(&values, Reduce::Sum))
 }
+
+/// A step has 256 × 39 ids, spread evenly over the table's rows.
+fn table_trainer(table: EmbeddingBuilder, rows: usize, is_full: bool) -> Result<Trainer> {
+    let params = Params::new(Precision::F32, 1);
+    let table = table.build(params.builder())?;
+    let ids = (rand_uniform((64 * 256, 39))?.to_dtype(DType::F64)? * rows as f64)?.to_dtype(DType::U32)?;
+    let loader = Loader::new(Dataset::new([("ids", ids)])?).global_batch(256);
+    Trainer::builder(&params)
+        .data(if is_full { loader.full_batch() } else { loader })
+        .optimizer(AdamW::new(1e-3))
+        .snapshot_budget(0)
+        .loss(move |batch| table.forward(&batch["ids"])?.sqr()?.mean_all())
+        .build()
+}
+
+fn time_table(mode: &str, rows: usize, cache: usize) -> Result<f64> {
+    let table = Embedding::builder(rows, 16);
+    let table = match mode {
+        "host" => table,
+        "sliced" => table.slice(Slice::Row),
+        "served" => table.on_servers(),
+        _ => table.target(Target::Device).slice(Slice::Row).cache(cache),
+    };
+    let trainer = table_trainer(table, rows, mode == "cached")?;
+    time(64, 64, || trainer.step().map(drop))
+}
+
+/// A step of one matmul, whose 256 MiB of weights are cut into so many blocks.
+fn hold_matrix(blocks: usize) -> Result<Trainer> {
+    let (params, loader) = (Params::new(Precision::F32, 1), Loader::new(Dataset::new([("x", rand_normal((2, 8192))?)])?).global_batch(2));
+    let model = ShardedModel::new(&loader, move |model| {
+        model.input("x")?.shard(&[&[1, 1], &[1, blocks]]).matmul(&model.parameter("w", (8192, 8192)))?.mean_all()
+    });
+    let model = model.build(params.builder())?;
+    let trainer = Trainer::builder(&params).data(loader).optimizer(AdamW::new(1e-3)).snapshot_budget(0);
+    let trainer = trainer.loss(move |batch| model.forward(batch)).build()?;
+    trainer.run(2).map(|()| trainer)
+}

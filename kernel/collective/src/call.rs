@@ -98,6 +98,11 @@ impl Call {
         Self::new(Op::Barrier, Element::U8, &[0])
     }
 
+    /// Stands for the purpose in the call's timing.
+    pub fn tag(&self) -> u64 {
+        if self.purpose.is_empty() { 0 } else { crate::hash_of(&self.purpose) }
+    }
+
     /// The size of the call's buffer in a group of `ranks`.
     pub fn buffer_bytes(&self, ranks: usize) -> usize {
         let input = self.shape.iter().product::<usize>() * self.element.bytes();

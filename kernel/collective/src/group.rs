@@ -21,6 +21,16 @@ impl Group {
         Self { number, members, rank: (0..self.rank).filter(|&rank| joins(rank)).count() }
     }
 
+    /// These ranks of the world, in this order. Each of them must give the same list, and no call is needed.
+    pub fn among(&self, members: &[usize]) -> Self {
+        if *members == *self.members {
+            return self.clone();
+        }
+        let rank = members.iter().position(|member| *member == self.members[self.rank]).expect("it is a member");
+        // A split counts its groups from 1, far below these.
+        Self { number: crate::hash_of(members) as u32 | 1 << 31, members: members.into(), rank }
+    }
+
     /// This rank's place in the group.
     pub fn rank(&self) -> usize {
         self.rank

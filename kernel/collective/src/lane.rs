@@ -104,6 +104,7 @@ impl Runner {
             step: call.step,
             op: call.op.kind(),
             id: CallId { group: group.id(), lane: self.lane, sequence },
+            tag: call.tag(),
             leader: group.rank() == 0,
             bytes: bytes as u64,
             duration_ns: 0,

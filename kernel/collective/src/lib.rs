@@ -27,3 +27,8 @@ pub use error::{Error, Result};
 pub use group::Group;
 pub use lane::{Pending, Timing};
 pub use monitor::{Departure, Monitor, Stall};
+
+/// The same on every rank.
+fn hash_of(value: impl std::hash::Hash) -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::default(), value)
+}

@@ -7,13 +7,12 @@ use std::os::unix::net::UnixStream;
 use std::sync::mpsc::channel;
 
 use rankbook_collective::{Departure, Monitor, Stall, mpi, shm};
-use rankbook_events::Placement;
 use rankbook_train::context::Context;
 use rankbook_train::prelude::Device;
 use rankbook_wire::{self as wire, FromRank, Status, ToRank, Transport, Wait};
 
 use crate::link::Link;
-use crate::{machine, native, tasks};
+use crate::{machine, native, tables, tasks};
 
 /// candle's backward pass recurses over the graph. Pages that are never touched cost nothing.
 const CELL_STACK_BYTES: usize = 512 << 20;
@@ -21,12 +20,14 @@ const CELL_STACK_BYTES: usize = 512 << 20;
 pub(crate) fn serve() -> Result<(), Box<dyn Error>> {
     let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-    let ToRank::Join { rank, size, transport, gpu } = wire::receive(&socket)? else {
-        return Err("the kernel did not say Join first".into());
+    let (rank, size, transport, gpu) = match wire::receive(&socket)? {
+        ToRank::Join { rank, size, transport, gpu } => (rank, size, transport, gpu),
+        ToRank::Serve { transport } => return tables::serve(&socket, transport),
+        _ => return Err("the kernel said neither Join nor Serve first".into()),
     };
     let communicator = match transport {
         Transport::SharedMemory => shm::connect(wire::receive_descriptor(&socket)?, rank, size)?,
-        Transport::Mpi => mpi::connect()?,
+        Transport::Mpi => mpi::connect(size)?,
     };
     let joined = (communicator.world().rank(), communicator.world().size());
     if joined != (rank, size) {
@@ -73,7 +74,8 @@ pub(crate) fn serve() -> Result<(), Box<dyn Error>> {
             ToRank::Abort => monitor.abort(),
             ToRank::Probe { round } => link.send(&FromRank::Waiting { round, wait: wait(monitor) }),
             ToRank::Status => link.send(&FromRank::Status(status(&context))),
-            ToRank::Join { .. } => return Err("the kernel said Join twice".into()),
+            ToRank::Line => context.servers.add(Box::new(tables::Socket(wire::receive_descriptor(&socket)?.into()))),
+            ToRank::Join { .. } | ToRank::Serve { .. } => return Err("the kernel has begun twice".into()),
         }
     }
     native::exit_at_once()
@@ -103,14 +105,9 @@ fn wait(monitor: &Monitor) -> Option<Wait> {
 }
 
 fn status(context: &Context) -> Status {
-    let Placement { host, device } = machine::placement(&context.device);
     Status {
-        host,
-        pid: std::process::id(),
-        device,
-        resident_bytes: machine::resident_bytes(),
-        gpu_bytes: machine::gpu_bytes(),
         steps: context.newest_trainer_steps(),
         collective: context.communicator.monitor().open_call().map(|call| call.to_string()),
+        ..machine::status(&context.device)
     }
 }

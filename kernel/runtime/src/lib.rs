@@ -6,6 +6,7 @@ mod failure;
 mod link;
 mod machine;
 mod native;
+mod tables;
 mod tasks;
 pub mod value;
 

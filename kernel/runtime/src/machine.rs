@@ -33,3 +33,9 @@ pub(crate) fn resident_bytes() -> u64 {
     let pages: u64 = statm.split(' ').nth(1).and_then(|pages| pages.parse().ok()).unwrap_or(0);
     pages * rustix::param::page_size() as u64
 }
+
+pub(crate) fn status(device: &Device) -> rankbook_wire::Status {
+    let Placement { host, device } = placement(device);
+    let (pid, resident_bytes, gpu_bytes) = (std::process::id(), resident_bytes(), gpu_bytes());
+    rankbook_wire::Status { host, pid, device, resident_bytes, gpu_bytes, steps: None, collective: None }
+}

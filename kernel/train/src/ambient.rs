@@ -12,6 +12,7 @@ use crate::random::Random;
 #[derive(Default)]
 struct Ambient {
     is_training: bool,
+    is_full_batch: bool,
     seed: u64,
     /// With `draws`, it is the key of the next random numbers.
     place: Vec<u64>,
@@ -30,6 +31,10 @@ pub(crate) struct Scope(Ambient);
 impl Scope {
     pub(crate) fn enter(is_training: bool, seed: u64, place: Vec<u64>) -> Self {
         Self(AMBIENT.replace(Ambient { is_training, seed, place, ..Ambient::default() }))
+    }
+
+    pub(crate) fn set_full_batch(&self, is_full: bool) {
+        AMBIENT.with_borrow_mut(|ambient| ambient.is_full_batch = is_full);
     }
 
     pub(crate) fn move_to(&self, place: Vec<u64>) {
@@ -60,6 +65,11 @@ pub fn inference<T>(work: impl FnOnce() -> T) -> T {
 
 pub(crate) fn is_training() -> bool {
     AMBIENT.with_borrow(|ambient| ambient.is_training)
+}
+
+/// Whether every rank has the same rows. It is always safe to take it that they have not.
+pub(crate) fn is_full_batch() -> bool {
+    AMBIENT.with_borrow(|ambient| ambient.is_full_batch)
 }
 
 pub(crate) fn next_random() -> Random {

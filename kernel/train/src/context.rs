@@ -9,9 +9,11 @@ use candle_core::Device;
 use rankbook_collective::{Communicator, Departure, Error, Timing};
 use rankbook_events::{Event, Overflow, Progress, Reply, RunId, RunSetup, Shaping};
 
+use crate::costs::Costs;
 use crate::lock;
 use crate::mailbox::Mailbox;
 use crate::stopwatch::while_blocked;
+use crate::tables::Servers;
 use crate::trainer::StepOutcome;
 
 /// Takes a rank's history. Nothing that is called between two steps of a `run` may wait for a disk or a peer.
@@ -61,6 +63,8 @@ pub struct Context {
     pub communicator: Communicator,
     pub device: Device,
     pub mailbox: Mailbox,
+    pub servers: Arc<Servers>,
+    pub(crate) costs: Mutex<Costs>,
     pub(crate) recorder: Arc<dyn Recorder>,
     pub(crate) position: Mutex<Position>,
     /// Counts the calls on which the whole world disagreed.
@@ -88,6 +92,8 @@ impl Context {
             communicator,
             device,
             mailbox: Mailbox::default(),
+            servers: Arc::default(),
+            costs: Mutex::default(),
             recorder,
             position: Mutex::default(),
             disagreements: AtomicU64::new(0),
@@ -154,6 +160,7 @@ impl Context {
             Ok((value, timing)) => {
                 let run = lock(&self.position).run;
                 if let Some((run, timing)) = run.zip(timing) {
+                    lock(&self.costs).add_collective(&timing);
                     self.recorder.event(run, Event::Collective(timing));
                 }
                 Ok(value)

@@ -1,11 +1,12 @@
-//! Data-parallel, mixed-precision training on candle.
+//! Parallel, mixed-precision training on candle.
 //!
 //! Cells see [`prelude`]. The rank's loop, and tests that give each thread a rank, use [`context`],
-//! [`recovery`] and [`steering`].
+//! [`recovery`], [`steering`] and [`tables`].
 
 mod ambient;
 mod checkpoint;
 pub mod context;
+mod costs;
 mod data;
 mod fused;
 #[cfg(feature = "cuda")]
@@ -23,7 +24,9 @@ mod optimizer;
 mod params;
 mod random;
 pub mod recovery;
+mod shard;
 mod stopwatch;
+pub mod tables;
 #[cfg(test)]
 mod tests;
 mod trainer;
@@ -44,15 +47,18 @@ pub mod prelude {
     pub use crate::gradients::{CostModel, Fusion, Reducer};
     pub use crate::group::{Gather, Group, MiniStepGather, Packing, world};
     pub use crate::loss_scale::LossScale;
-    pub use crate::nn::{BatchNorm, Conv2d, Embedding, LayerNorm, Linear, Mlp, RmsNorm};
     pub use crate::nn::{
-        accuracy, attention, avg_pool2d, causal_mask, cross_entropy, dropout, max_pool2d, multi_head_attention, relu,
-        softmax,
+        BatchNorm, Conv2d, Embedding, EmbeddingBuilder, LayerNorm, Linear, Mlp, RmsNorm, Slice, Target,
     };
-    pub use crate::optimizer::{AdamW, Optimizer, Schedule, Sgd};
+    pub use crate::nn::{
+        accuracy, attention, avg_pool2d, binary_cross_entropy, causal_mask, cross_entropy, dropout, max_pool2d,
+        multi_head_attention, relu, softmax,
+    };
+    pub use crate::optimizer::{AdamW, Ftrl, Optimizer, Schedule, Sgd};
     pub use crate::params::{Params, Precision, pretrained_file};
     pub use crate::random::{Random, rand_normal, rand_uniform};
     pub use crate::recovery::is_replaying;
+    pub use crate::shard::{Sharded, ShardedModel, Shards};
     pub use crate::trainer::{Step, StepOutcome, Trainer, TrainerBuilder};
 }
 

@@ -20,6 +20,10 @@ pub const RANK_ENTRY: &str = "rankbook_rank_main";
 pub enum ToRank {
     /// The first message. `gpu` is an ordinal among those that the rank sees. The rank answers `Done`.
     Join { rank: usize, size: usize, transport: Transport, gpu: Option<usize> },
+    /// The first message to a parameter server. It takes only `Line` and `Status` after that.
+    Serve { transport: Transport },
+    /// The next byte carries a socket between a rank and a server. A rank gets those of the servers in their order.
+    Line,
     /// Work for the rank's main thread, which answers `Done`.
     Do(Task),
     /// The answer to `Reached`: whether the cell worked on every rank, so that its variables are kept.

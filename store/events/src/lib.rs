@@ -34,6 +34,11 @@ pub mod series {
     pub const GPU_CELSIUS: &str = "sys/gpu_celsius";
     pub const SNAPSHOT_MS: &str = "sys/snapshot_ms";
     pub const SNAPSHOTS_MIB: &str = "sys/snapshots_mib";
+    pub const CACHE_HIT_RATE: &str = "sys/cache_hit_rate";
+    pub const CACHE_EVICTIONS: &str = "sys/cache_evictions";
+    /// Begins the name of what an operation sent in a step. The operation follows, and then one of `COSTS`.
+    pub const OPERATIONS: &str = "sys/operations/";
+    pub const COSTS: [&str; 3] = ["/calls", "/bytes", "/ms"];
     pub const BUILT_IN: [&str; 5] = [LOSS, LOSS_SCALE, LR, GRAD_NORM, STEP_MS];
 }
 
@@ -280,6 +285,8 @@ pub struct Collective {
     pub step: Option<u64>,
     pub op: CollectiveOp,
     pub id: CallId,
+    /// Calls that have one purpose share it.
+    pub tag: u64,
     /// Set on one rank of the group, so that a call is counted once.
     pub leader: bool,
     /// The size of the whole array.

@@ -122,7 +122,7 @@ impl Fixture {
             if is_nan { f32::NAN } else { (2.0 + rank as f32 / self.setup.ranks as f32) / (1.0 + 39.0 * progress) };
         let wall = [0.1, 0.6, 1.1 - blocked, 0.2, blocked];
         events.extend([
-            Event::Collective(Collective { step: Some(step), op, id, leader, bytes: 1000, duration_ns }),
+            Event::Collective(Collective { step: Some(step), op, id, tag: 0, leader, bytes: 1000, duration_ns }),
             Event::Logged { step, name: "accuracy".to_owned(), value: progress },
             Event::Step(Step {
                 step,

@@ -47,10 +47,13 @@ impl Ran {
 pub const OVER_MPI: &str = "RANKBOOK_TEST_OVER_MPI";
 
 pub fn ranks_command(ranks: usize) -> String {
-    match std::env::var_os(OVER_MPI) {
-        Some(_) => format!(":ranks {ranks} --launcher \"mpirun -np {ranks} --oversubscribe\""),
-        None => format!(":ranks {ranks}"),
-    }
+    with_servers(ranks, 0)
+}
+
+pub fn with_servers(ranks: usize, servers: usize) -> String {
+    let launcher =
+        std::env::var_os(OVER_MPI).map(|_| format!(" --launcher \"mpirun -np {} --oversubscribe\"", ranks + servers));
+    format!(":ranks {ranks} --servers {servers}{}", launcher.unwrap_or_default())
 }
 
 /// The shared kernel, on new ranks.

@@ -96,7 +96,11 @@ impl Dashboard {
             Action::Series(count) => self.series += count,
             Action::Sort => self.choices_mut().sort += 1,
             Action::Enlarge => {
-                let panes = if matches!(self.screen, Screen::Overview | Screen::Collectives) { 3 } else { 2 };
+                let panes = match self.screen {
+                    Screen::Collectives => 4,
+                    Screen::Overview => 3,
+                    _ => 2,
+                };
                 let choices = self.choices_mut();
                 (choices.enlarged, choices.row) = ((choices.enlarged + 1) % (panes + 1), 0);
             }

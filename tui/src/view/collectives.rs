@@ -10,7 +10,7 @@ use ratatui::style::Style;
 
 use super::paint::Paint;
 use super::table::{Column, Table};
-use super::{Scene, buckets, overview, steps_of};
+use super::{Scene, buckets, operations, overview, steps_of};
 use crate::layout::Target;
 
 const COLUMNS: [Column<'_>; 10] = [
@@ -57,6 +57,7 @@ pub(super) fn draw(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
     rows.sort_by(|a, b| key(b).total_cmp(&key(a)));
 
     let wanted = rows.len() + run.ranks() + 4;
+    let Some(area) = operations::draw_below(scene, area, wanted, buffer) else { return };
     let Some(area) = buckets::draw_below(scene, area, wanted, buffer) else { return };
     let area = overview::draw_time_below(scene, area, wanted, buffer);
     let [calls, timeline] = scene.two_panes(area, rows.len() + 2);

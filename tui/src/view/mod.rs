@@ -8,6 +8,7 @@ mod collectives;
 mod footer;
 mod header;
 mod numerics;
+mod operations;
 mod overlay;
 mod overview;
 mod paint;

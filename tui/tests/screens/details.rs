@@ -91,3 +91,16 @@ fn collectives_shows_the_plan_of_buckets_at_the_cursor() {
     screen.press("4").shows("since step 7").shows("7       4.0 KiB        2  head         stem");
     screen.press(":6\n").shows("since step 1").press("eee").shows("▸ 1       4.0 KiB");
 }
+
+#[test]
+fn collectives_shows_what_each_operation_and_the_cache_cost() {
+    let mut screen = Screen::watch(&Fixture::healthy(2, 40).edit(|step, _, events| {
+        let operation = |name: &str| format!("sys/operations/matmul w2: all_reduce/{name}");
+        let cache = [("sys/cache_hit_rate".to_owned(), (step % 2) as f32), ("sys/cache_evictions".to_owned(), 12.0)];
+        let gauges = [(operation("calls"), 2.0), (operation("bytes"), 4096.0), (operation("ms"), 0.5)];
+        events.extend(gauges.into_iter().chain(cache).map(|(name, value)| Event::Gauge { step, name, value }));
+    }));
+    screen.press("4").shows("matmul w2: all_reduce      2  4.0 KiB  500 µs").shows("cache: 50% hits, 12 evictions");
+    screen.press("eeee").shows("▸ matmul w2");
+    Screen::watch(&eventful()).press("4eeee").shows("No sharded operation");
+}

@@ -22,9 +22,11 @@ const ROUND_BYTES: usize = 8 << 20;
 const ONE_ROUND_BYTES: usize = 64 << 10;
 
 /// Joins the job that the launcher started this process in. A process can do it once.
-pub fn connect() -> Result<Communicator> {
+///
+/// The world is the job's first `ranks` processes, if it has so many.
+pub fn connect(ranks: usize) -> Result<Communicator> {
     let mpi = Mpi::init()?;
-    Communicator::new(mpi.rank, mpi.size, |lane| Ok(Box::new(Endpoint { mpi, lane, tag: lane as u16 })))
+    Communicator::new(mpi.rank, mpi.size.min(ranks), |lane| Ok(Box::new(Endpoint { mpi, lane, tag: lane as u16 })))
 }
 
 struct Endpoint {

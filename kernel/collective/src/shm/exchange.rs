@@ -131,7 +131,7 @@ impl<'a> Exchange<'a> {
     }
 
     fn stamp(&self) -> u64 {
-        u64::from(self.group.number) << 40 | *self.round
+        u64::from(self.group.number) << 32 | u64::from(*self.round as u32)
     }
 
     /// Spins briefly and then sleeps, until `ready` or until `check` says that there is no point in waiting.

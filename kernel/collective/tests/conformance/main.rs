@@ -67,7 +67,7 @@ fn a_failure_inside_nccl_is_aborted_and_the_next_call_works() {
 #[test]
 fn open_mpi_conforms() {
     if let Some(folder) = std::env::var_os(RANKS_FOLDER) {
-        return Rank { comm: &mpi::connect().unwrap(), folder: folder.as_ref(), gpu: None }.run_suite();
+        return Rank { comm: &mpi::connect(usize::MAX).unwrap(), folder: folder.as_ref(), gpu: None }.run_suite();
     }
     // mpirun listens on every interface, so it gets a network of its own.
     let isolated = |arguments: &[&str]| {

@@ -24,7 +24,7 @@ pub(crate) fn complete(text: &str, cursor: usize, names: &Names, analyzer: Analy
             [":ranks", .., "--backend"] | [":ranks", .., "--backend", _] if !word.starts_with('-') => {
                 vec!["mpi", "nccl", "shm"]
             }
-            [":ranks", ..] => vec!["--backend", "--launcher"],
+            [":ranks", ..] => vec!["--backend", "--launcher", "--servers"],
             _ => Vec::new(),
         };
         let matching = choices.into_iter().filter(|choice| choice.starts_with(word));

@@ -13,6 +13,17 @@ use regex::{Captures, Regex};
 use super::BuildFolder;
 
 impl BuildFolder {
+    /// A `:dep` on the reader of HDF5 gets the path of its embedded source. Any other code stays as it is.
+    pub(super) fn with_own_crate(&self, code: &str) -> String {
+        match code.strip_prefix(":dep").map(str::trim) {
+            Some("rankbook-hdf5" | "rankbook_hdf5") => {
+                let path = serde_json::Value::from(self.path().join("kernel/hdf5").to_string_lossy());
+                format!(":dep rankbook-hdf5 = {{ path = {path} }}")
+            }
+            _ => code.to_owned(),
+        }
+    }
+
     /// Each list has `:dep` lines. evcxr writes its manifest afresh for each cell.
     pub(super) fn runtime_differs(&self, before: &[String], after: &[String]) -> Result<bool> {
         let lock_file = self.path().join("Cargo.lock");
@@ -24,7 +35,8 @@ impl BuildFolder {
 
     /// The runtime's crates, each with its version and features.
     fn runtime_tree(&self, lines: &[String]) -> Result<BTreeSet<String>> {
-        let crates = lines.iter().map(|line| manifest_entry(line)).collect::<Result<BTreeMap<_, _>>>()?;
+        let crates =
+            lines.iter().map(|line| manifest_entry(&self.with_own_crate(line))).collect::<Result<BTreeMap<_, _>>>()?;
         let entries: String = crates.iter().map(|(name, source)| format!("{name} = {source}\n")).collect();
         fs::write(self.cell_dir().join("Cargo.toml"), self.cell_manifest() + &entries)?;
         let mut cargo = self.cargo("tree");

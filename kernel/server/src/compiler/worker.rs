@@ -82,7 +82,7 @@ fn work(
 
     for request in requests {
         let result = match request {
-            Request::Evaluate(code) => evcxr.execute(&code),
+            Request::Evaluate(code) => evcxr.execute(&folder.with_own_crate(&code)),
             Request::Check(code) => evcxr.check(&code).and_then(|mut found| {
                 found.retain(|diagnostic| diagnostic.level() == "error");
                 if found.is_empty() { Ok(Default::default()) } else { Err(evcxr::Error::CompilationErrors(found)) }

@@ -11,9 +11,9 @@ use rankbook_wire::{self as wire, Task, ToRank};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::secure::{End, Incoming, Outgoing, Secret, handshake};
-use super::{FromAgent, HEARTBEAT, Hello, SECRET_VARIABLE, ToAgent, VERSION};
+use super::{FromAgent, HEARTBEAT, Hello, SECRET_VARIABLE, ToAgent, VERSION, lines};
 use crate::compiler::Runtime;
-use crate::ranks::{Placement, Process};
+use crate::ranks::{Heard, Placement, Process};
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
 /// The variables in which Open MPI and Slurm give a rank its number and the job's size.
@@ -31,7 +31,10 @@ fn serve(kernel_host: &str, addresses: &[SocketAddr]) -> Result<()> {
         .find_map(|(rank, size)| number(rank).zip(number(size)))
         .context("the launcher did not tell this process its rank\nhelp: use Open MPI's mpirun, or Slurm's srun")?;
     let gpus = crate::gpus::visible();
-    let (mut incoming, mut outgoing) = dial(kernel_host, addresses)?;
+    let secret = std::env::var(SECRET_VARIABLE).ok().and_then(|text| Secret::from_text(&text));
+    let secret = secret
+        .with_context(|| format!("the launcher did not pass on the secret\nhelp: make it export {SECRET_VARIABLE}"))?;
+    let (mut incoming, mut outgoing) = dial(kernel_host, addresses, secret)?;
     outgoing.send(&Hello { version: VERSION.clone(), host: host_name(), rank, size })?;
     outgoing.send(&gpus)?;
 
@@ -60,13 +63,13 @@ fn serve(kernel_host: &str, addresses: &[SocketAddr]) -> Result<()> {
                 std::fs::write(here(name.as_ref()), bytes)
                     .with_context(|| format!("cannot write {name} into {}", folder.path().display()))?;
             }
-            (ToAgent::Start { runtime, library_dirs, ranks_on_host, gpu }, None) => {
+            (ToAgent::Start { runtime, library_dirs, ranks, ranks_on_host, gpu }, None) => {
                 let runtime = Runtime {
                     library: here(runtime.as_ref()),
                     standard_library_dir: PathBuf::from(folder.path()),
                     other_library_dirs: library_dirs,
                 };
-                let placement = Placement { rank, size, threads: threads(ranks_on_host), memory: None, gpu };
+                let placement = Placement { rank, size: ranks, threads: threads(ranks_on_host), memory: None, gpu };
                 let outbox = outbox.clone();
                 process =
                     Some(Process::start(&runtime, placement, move |heard| drop(outbox.send(FromAgent::Heard(heard))))?);
@@ -77,6 +80,13 @@ fn serve(kernel_host: &str, addresses: &[SocketAddr]) -> Result<()> {
                 }
                 process.tell(&message);
             }
+            (ToAgent::Listen(address, ranks), Some(process)) => {
+                let announce = |port| drop(outbox.send(FromAgent::Heard(Heard::Listening(port))));
+                lines::accept(address, ranks, secret, announce)?.into_iter().for_each(|line| process.hand(line));
+            }
+            (ToAgent::Dial(servers), Some(process)) => {
+                servers.iter().try_for_each(|server| lines::dial(*server, secret).map(|line| process.hand(line)))?;
+            }
             (ToAgent::Kill, Some(process)) => process.kill(),
             _ => {}
         }
@@ -84,10 +94,7 @@ fn serve(kernel_host: &str, addresses: &[SocketAddr]) -> Result<()> {
     Ok(())
 }
 
-fn dial(kernel_host: &str, addresses: &[SocketAddr]) -> Result<(Incoming, Outgoing)> {
-    let secret = std::env::var(SECRET_VARIABLE).ok().and_then(|text| Secret::from_text(&text));
-    let secret = secret
-        .with_context(|| format!("the launcher did not pass on the secret\nhelp: make it export {SECRET_VARIABLE}"))?;
+fn dial(kernel_host: &str, addresses: &[SocketAddr], secret: Secret) -> Result<(Incoming, Outgoing)> {
     let mut failures = String::new();
     for address in addresses.iter().filter(|address| !address.ip().is_loopback() || kernel_host == host_name()) {
         match TcpStream::connect_timeout(address, CONNECT_PATIENCE).map(|socket| handshake(socket, secret, End::Agent))

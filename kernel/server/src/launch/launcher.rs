@@ -16,6 +16,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::secure::{End, Secret, handshake};
 use super::{Hello, Remote, SECRET_VARIABLE, VERSION};
+use crate::ranks::Layout;
 use crate::shown::{Shown, Sink, plain};
 use crate::signals::Signals;
 
@@ -38,9 +39,14 @@ pub(crate) struct Launcher {
 
 impl Launcher {
     /// Gives the agents in order of rank. The kernel listens only until they have all come.
-    pub(crate) fn launch(command: &str, size: usize, signals: &Signals, show: Sink<'_>) -> Result<(Self, Vec<Remote>)> {
+    pub(crate) fn launch(
+        command: &str,
+        layout: &Layout,
+        signals: &Signals,
+        show: Sink<'_>,
+    ) -> Result<(Self, Vec<Remote>)> {
         let (secret, (listener, addresses)) = (Secret::generate()?, listen()?);
-        let launcher = Self::spawn(command, secret, &addresses)?;
+        let (launcher, size) = (Self::spawn(command, secret, &addresses)?, layout.size + layout.servers);
         let (arrive, arrivals) = channel();
         let mut joined = BTreeMap::<usize, Remote>::new();
         let (mut say_waiting_at, mut deadline) = (Some(Instant::now() + SAY_WAITING_AFTER), None);
@@ -55,7 +61,7 @@ impl Launcher {
                 let _ = std::thread::Builder::new().spawn(move || greet().map(|remote| drop(arrive.send(remote))));
             }
             if let Ok(remote) = arrivals.recv_timeout(POLL) {
-                check_hello(&remote.hello, size, &joined)?;
+                check_hello(&remote.hello, layout, &joined)?;
                 joined.insert(remote.hello.rank, remote);
                 deadline = Some(Instant::now() + STRAGGLER_PATIENCE);
                 continue;
@@ -177,7 +183,7 @@ fn listen() -> Result<(TcpListener, Vec<SocketAddr>)> {
 
 fn check_hello(
     Hello { version, host, rank, size }: &Hello,
-    wanted: usize,
+    layout: &Layout,
     joined: &BTreeMap<usize, Remote>,
 ) -> Result<()> {
     if *version != *VERSION {
@@ -186,9 +192,11 @@ fn check_hello(
             *VERSION
         );
     }
+    let wanted = layout.size + layout.servers;
     if *size != wanted || *rank >= wanted {
+        let what = if layout.servers > 0 { "ranks and servers" } else { "ranks" };
         bail!(
-            "the launcher started a job of {size}, but {wanted} ranks are wanted\n\
+            "the launcher started a job of {size}, but {wanted} {what} are wanted\n\
              help: give it the same number, as with `-np {wanted}`"
         );
     }

@@ -5,9 +5,11 @@
 
 mod agent;
 mod launcher;
+mod lines;
 mod remote;
 mod secure;
 
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -58,9 +60,15 @@ enum ToAgent {
     Start {
         runtime: String,
         library_dirs: Vec<PathBuf>,
+        /// The job's later processes are parameter servers.
+        ranks: usize,
         ranks_on_host: usize,
         gpu: Option<usize>,
     },
+    /// To a server's agent, which answers with its port and listens until so many ranks have come.
+    Listen(IpAddr, usize),
+    /// To a rank's agent: the servers, in order.
+    Dial(Vec<SocketAddr>),
     Tell(ToRank),
     Kill,
 }

@@ -1,7 +1,7 @@
 //! The kernel's end of the link to one agent.
 
 use std::io::ErrorKind;
-use std::net::{Shutdown, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 
@@ -57,13 +57,14 @@ impl Remote {
     pub(crate) fn start(
         mut self,
         runtime: &Runtime,
+        ranks: usize,
         ranks_on_host: usize,
         gpu: Option<usize>,
         mut hear: impl FnMut(Heard) + Send + 'static,
     ) -> Self {
         runtime.files().for_each(|file| self.deliver(Delivery::File(file)));
         let (runtime, library_dirs) = (file_name(&runtime.library), runtime.other_library_dirs.clone());
-        self.deliver(Delivery::Message(ToAgent::Start { runtime, library_dirs, ranks_on_host, gpu }));
+        self.deliver(Delivery::Message(ToAgent::Start { runtime, library_dirs, ranks, ranks_on_host, gpu }));
         let (Some(mut incoming), host) = (self.incoming.take(), self.host().to_owned()) else { return self };
         std::thread::spawn(move || {
             let lost = |how: String| Loss { how, last_output: String::new() };
@@ -91,6 +92,28 @@ impl Remote {
             self.deliver(Delivery::File(library.clone()));
         }
         self.deliver(Delivery::Message(ToAgent::Tell(message.clone())));
+    }
+
+    /// For a server. It listens on one address if that serves all these ranks.
+    pub(crate) fn listen_for(&self, ranks: &[&Self]) {
+        let first = self.address_for(ranks[0]);
+        let is_one = ranks.iter().all(|rank| self.address_for(rank) == first);
+        self.deliver(Delivery::Message(ToAgent::Listen(
+            if is_one { first } else { Ipv4Addr::UNSPECIFIED.into() },
+            ranks.len(),
+        )));
+    }
+
+    /// For a rank. Each server comes with its port.
+    pub(crate) fn dial(&self, servers: &[(&Self, u16)]) {
+        let addresses = servers.iter().map(|(server, port)| SocketAddr::new(server.address_for(self), *port));
+        self.deliver(Delivery::Message(ToAgent::Dial(addresses.collect())));
+    }
+
+    /// One that came over loopback is on the kernel's host, which `other` has reached already.
+    fn address_for(&self, other: &Self) -> IpAddr {
+        let own = self.socket.peer_addr().ok().filter(|own| !own.ip().is_loopback());
+        own.or(other.socket.local_addr().ok()).map_or(Ipv4Addr::LOCALHOST.into(), |address| address.ip())
     }
 
     pub(crate) fn kill(&self) {

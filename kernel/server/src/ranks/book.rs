@@ -116,6 +116,10 @@ impl Book {
         self.seal_the_ended();
     }
 
+    pub(super) fn note_lost_server(&mut self, reason: &str) {
+        self.runs.values_mut().for_each(|run| _ = run.first_loss.get_or_insert_with(|| reason.to_owned()));
+    }
+
     pub(super) fn witness(&mut self, witnessed: Witnessed) {
         if let Some(run) = self.active.and_then(|run| self.runs.get_mut(&run)) {
             run.append(0, vec![Event::Witnessed(witnessed)], &self.notices);

@@ -10,17 +10,18 @@ mod progress;
 mod rank;
 mod recorder;
 mod rescue;
+mod servers;
 mod site;
 mod task;
 mod waits;
 
 use std::sync::mpsc::{Receiver, channel, sync_channel};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use rankbook_events::RankSet;
 use rankbook_runs::Store;
-use rankbook_wire::{Departure, FromRank, Status, Task, ToRank};
+use rankbook_wire::{Departure, Status, Task, ToRank};
 
 use desk::Desk;
 pub(crate) use desk::text_of;
@@ -29,6 +30,7 @@ pub(crate) use process::{Heard, Loss, Placement, Process, ending_if_exited};
 use rank::{Handle, Rank};
 use recorder::Recorder;
 pub(crate) use rescue::Rescue;
+use servers::Servers;
 pub(crate) use site::{Backend, Layout, Site};
 use task::Terms;
 pub(crate) use task::Unattended;
@@ -41,10 +43,13 @@ use crate::signals::Signals;
 /// How long a rank that is not in a task has to answer.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-/// The fields are dropped in order: the ranks, then their launcher, and the recorder once every event is in.
+type Start<'a> = Box<dyn FnOnce(Box<dyn FnMut(Heard) + Send>) -> Result<Handle> + 'a>;
+
+/// The fields are dropped in order: the ranks and servers, then their launcher, and the recorder once every event is in.
 pub(crate) struct Ranks {
     ranks: Vec<Rank>,
     inbox: Receiver<(usize, Heard)>,
+    servers: Servers,
     launcher: Option<Launcher>,
     recorder: Recorder,
     pub(crate) desk: Desk,
@@ -71,11 +76,13 @@ impl Ranks {
         }
         // Bounded, so that a flood of output slows the ranks down and does not fill the kernel's memory.
         let ((outbox, inbox), size) = (sync_channel(256), layout.size);
-        let (new_pleas, pleas) = channel();
+        let ((new_pleas, pleas), (from_servers, servers_inbox)) = (channel(), sync_channel(256));
+        let processes = size + layout.servers;
         let recorder = Recorder::start(store.clone(), size, new_pleas);
         let mut ranks = Self {
             ranks: Vec::new(),
             inbox,
+            servers: Servers::new(servers_inbox),
             launcher,
             recorder,
             desk: Desk::new(pleas),
@@ -86,27 +93,46 @@ impl Ranks {
             has_trained: false,
         };
 
-        if ranks.launcher.is_some() {
+        let is_launched = ranks.launcher.is_some();
+        let mut add = |number: usize, start: Start<'_>| {
+            match number.checked_sub(size) {
+                None => ranks.ranks.push(Rank::start(number, outbox.clone(), Some(ranks.recorder.inlet()), start)?),
+                Some(server) => ranks.servers.all.push(Rank::start(server, from_servers.clone(), None, start)?),
+            }
+            anyhow::Ok(())
+        };
+        if is_launched {
             let hosts: Vec<_> = remotes.iter().map(|remote| remote.host().to_owned()).collect();
             for (rank, remote) in remotes.into_iter().enumerate() {
                 let neighbours = hosts.iter().filter(|host| *host == remote.host()).count();
-                let start = |hear| Ok(Handle::Remote(remote.start(runtime, neighbours, gpus.get(rank).copied(), hear)));
-                ranks.ranks.push(Rank::start(rank, outbox.clone(), ranks.recorder.inlet(), start)?);
+                let start =
+                    |hear| Ok(Handle::Remote(remote.start(runtime, size, neighbours, gpus.get(rank).copied(), hear)));
+                add(rank, Box::new(start))?;
             }
         } else {
             // It has no name, so it is gone when the ranks are, and the size of /dev/shm does not matter.
             let memory = rustix::fs::memfd_create("rankbook", rustix::fs::MemfdFlags::CLOEXEC)
                 .context("cannot make shared memory")?;
             let threads = std::thread::available_parallelism().map_or(1, |cores| (cores.get() / size).max(1));
-            for rank in 0..size {
+            for rank in 0..processes {
                 let placement = Placement { rank, size, threads, memory: Some(&memory), gpu: gpus.get(rank).copied() };
                 let start = |hear| Process::start(runtime, placement, hear).map(Handle::Local);
-                ranks.ranks.push(Rank::start(rank, outbox.clone(), ranks.recorder.inlet(), start)?);
+                add(rank, Box::new(start))?;
             }
         }
         let terms = Terms { is_joining: true, ..Terms::default() };
-        if let Some((rank, loss)) = task::supervise(&mut ranks, terms, signals, show).lost.into_iter().next() {
-            bail!("rank {rank} {} as it started\n{}{}", loss.how, loss.last_output.trim_end(), ranks.launcher_output());
+        let joined = task::supervise(&mut ranks, terms, signals, show);
+        if let Some((who, loss)) = joined.losses().next() {
+            bail!("{who} {} as it started\n{}{}", loss.how, loss.last_output.trim_end(), ranks.launcher_output());
+        }
+        if processes > size {
+            ranks.servers.connect(&ranks.ranks)?;
+            // An agent answers only once it has reached the servers.
+            while ranks.status().iter().any(Result::is_err) {
+                if ranks.has_losses() || signals.wants_stop() {
+                    bail!("the ranks have not all reached the parameter servers{}", ranks.launcher_output());
+                }
+            }
         }
         Ok(ranks)
     }
@@ -123,6 +149,10 @@ impl Ranks {
     /// The ranks that are known to be gone.
     pub(crate) fn lost(&self) -> impl Iterator<Item = usize> {
         (0..self.size()).filter(|&rank| self.ranks[rank].has_exited())
+    }
+
+    pub(crate) fn has_losses(&self) -> bool {
+        self.ranks.iter().chain(&self.servers.all).any(Rank::has_exited)
     }
 
     /// Any steps from now on are this cell's.
@@ -169,28 +199,22 @@ impl Ranks {
         let mut outcome = task::supervise(self, terms, signals, show);
         if outcome.needs_regroup {
             self.tell_all(&ToRank::Do(Task::Regroup));
-            outcome.lost.extend(task::supervise(self, Terms::default(), signals, show).lost);
+            let regrouped = task::supervise(self, Terms::default(), signals, show);
+            outcome.lost.extend(regrouped.lost);
+            outcome.lost_servers.extend(regrouped.lost_servers);
         }
         outcome
     }
 
     /// Each rank's status, or why it has none.
     pub(crate) fn status(&mut self) -> Vec<Result<Status, String>> {
-        self.tell_all(&ToRank::Status);
-        let deadline = Instant::now() + PATIENCE;
-        let mut statuses = vec![None; self.size()];
-        while (0..self.size()).any(|rank| statuses[rank].is_none() && self.ranks[rank].loss.is_none())
-            && let Ok((rank, heard)) = self.inbox.recv_timeout(deadline.saturating_duration_since(Instant::now()))
-        {
-            match heard {
-                Heard::Message(FromRank::Status(status)) => statuses[rank] = Some(status),
-                Heard::Exit(loss) => self.note_loss(rank, loss),
-                _ => {}
-            }
-        }
-        let absence =
-            |rank: &Rank| rank.loss.as_ref().map_or("does not answer".to_owned(), |loss| format!("lost: {}", loss.how));
-        statuses.into_iter().zip(&self.ranks).map(|(status, rank)| status.ok_or_else(|| absence(rank))).collect()
+        let (statuses, lost) = rank::statuses(&mut self.ranks, &self.inbox);
+        lost.into_iter().for_each(|rank| self.tell_all(&ToRank::Departed(vec![(rank, Departure::Lost)])));
+        statuses
+    }
+
+    pub(crate) fn status_of_servers(&mut self) -> Vec<Result<Status, String>> {
+        self.servers.status()
     }
 
     fn note_loss(&mut self, rank: usize, loss: Loss) {

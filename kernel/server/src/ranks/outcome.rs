@@ -13,6 +13,7 @@ pub(crate) struct Outcome {
     pub(crate) failures: Vec<(usize, Failure)>,
     /// The ranks that were lost during the task, or since the last one.
     pub(crate) lost: Vec<(usize, Loss)>,
+    pub(crate) lost_servers: Vec<(usize, Loss)>,
     pub(crate) values: BTreeMap<usize, Value>,
     /// By rank.
     pub(crate) steps: Vec<VecDeque<Stepped>>,
@@ -37,7 +38,17 @@ pub(crate) struct Memory {
 
 impl Outcome {
     pub(crate) fn succeeded(&self) -> bool {
-        self.failures.is_empty() && self.lost.is_empty()
+        self.failures.is_empty() && !self.has_losses()
+    }
+
+    pub(crate) fn has_losses(&self) -> bool {
+        self.losses().next().is_some()
+    }
+
+    /// Each with who it was.
+    pub(crate) fn losses(&self) -> impl Iterator<Item = (String, &Loss)> {
+        let servers = self.lost_servers.iter().map(|(server, loss)| (format!("parameter server {server}"), loss));
+        servers.chain(self.lost.iter().map(|(rank, loss)| (format!("rank {rank}"), loss)))
     }
 
     pub(crate) fn for_evcxr(&self) -> Ran {

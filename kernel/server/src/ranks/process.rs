@@ -26,6 +26,8 @@ const DRAIN_BYTES: u64 = 128 << 10;
 pub(crate) enum Heard {
     Message(FromRank),
     Output(Stream, Vec<u8>),
+    /// From the agent of a parameter server.
+    Listening(u16),
     Exit(Loss),
 }
 
@@ -38,19 +40,19 @@ pub(crate) struct Loss {
 
 impl Loss {
     /// Lines that say how it ended and what it last printed.
-    pub(crate) fn describe(&self, rank: usize) -> String {
+    pub(crate) fn describe(&self, who: &str) -> String {
         let lines = self.last_output.lines().filter(|line| !line.trim().is_empty() && !line.contains("EVCXR_"));
         match &lines.collect::<Vec<_>>()[..] {
-            [] => format!("rank {rank} {}\n", self.how),
+            [] => format!("{who} {}\n", self.how),
             all => {
                 let last = all[all.len().saturating_sub(LAST_LINES)..].join("\n    ");
-                format!("rank {rank} {}\nits last output:\n    {last}\n", self.how)
+                format!("{who} {}\nits last output:\n    {last}\n", self.how)
             }
         }
     }
 }
 
-/// What a rank is told as it starts.
+/// What a rank is told as it starts. One whose number is `size` or more is a parameter server.
 pub(crate) struct Placement<'a> {
     pub(crate) rank: usize,
     pub(crate) size: usize,
@@ -75,8 +77,11 @@ impl Process {
     ) -> Result<Self> {
         let (Placement { rank, size, threads, memory, gpu }, (link, theirs)) = (placement, UnixStream::pair()?);
         let transport = if memory.is_some() { Transport::SharedMemory } else { Transport::Mpi };
-        wire::send(&link, &ToRank::Join { rank, size, transport, gpu })?;
-        memory.map(|memory| wire::send_descriptor(&link, memory)).transpose()?;
+        wire::send(
+            &link,
+            &if rank < size { ToRank::Join { rank, size, transport, gpu } } else { ToRank::Serve { transport } },
+        )?;
+        memory.filter(|_| rank < size).map(|memory| wire::send_descriptor(&link, memory)).transpose()?;
         let child = command(runtime, threads)?
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::piped())
@@ -101,6 +106,12 @@ impl Process {
     /// A rank that cannot be told has died, and its listener says so.
     pub(crate) fn tell(&self, message: &ToRank) {
         let _ = wire::send(&self.link, message);
+    }
+
+    /// Gives it its end of a line between a rank and a server.
+    pub(crate) fn hand(&self, line: UnixStream) {
+        self.tell(&ToRank::Line);
+        let _ = wire::send_descriptor(&self.link, line);
     }
 
     /// With any process that its cells have started.

@@ -1,12 +1,14 @@
-//! One rank, on this host or behind an agent.
+//! One rank or parameter server, on this host or behind an agent.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::mpsc::SyncSender;
+use std::sync::mpsc::{Receiver, SyncSender};
+use std::time::Instant;
 
 use anyhow::Context;
-use rankbook_wire::{FromRank, ToRank};
+use rankbook_wire::{FromRank, Status, ToRank};
 
+use super::PATIENCE;
 use super::process::{Heard, Loss, Process};
 use super::recorder::Inlet;
 use crate::launch::Remote;
@@ -17,7 +19,7 @@ pub(super) enum Handle {
 }
 
 pub(super) struct Rank {
-    handle: Handle,
+    pub(super) handle: Handle,
     exited: Arc<AtomicBool>,
     /// Set once the supervisor has heard of the exit.
     pub(super) loss: Option<Loss>,
@@ -25,11 +27,11 @@ pub(super) struct Rank {
 
 impl Rank {
     /// `start` is given what takes all that is heard from the rank. Events go straight to the recorder, even between
-    /// two cells.
+    /// two cells. A server has none.
     pub(super) fn start(
         rank: usize,
         outbox: SyncSender<(usize, Heard)>,
-        recorder: Inlet,
+        recorder: Option<Inlet>,
         start: impl FnOnce(Box<dyn FnMut(Heard) + Send>) -> anyhow::Result<Handle>,
     ) -> anyhow::Result<Self> {
         let exited = Arc::new(AtomicBool::new(false));
@@ -37,11 +39,11 @@ impl Rank {
         let handle = start(Box::new(move |heard| {
             if let Heard::Exit(loss) = &heard {
                 has_exited.store(true, SeqCst);
-                recorder.note_exit(rank, loss.clone());
+                recorder.iter().for_each(|recorder| recorder.note_exit(rank, loss.clone()));
             }
-            match heard {
-                Heard::Message(FromRank::Record(record)) => recorder.record(rank, record),
-                heard => drop(outbox.send((rank, heard))),
+            match (heard, &recorder) {
+                (Heard::Message(FromRank::Record(record)), Some(recorder)) => recorder.record(rank, record),
+                (heard, _) => drop(outbox.send((rank, heard))),
             }
         }))
         .with_context(|| format!("cannot start rank {rank}"))?;
@@ -65,4 +67,28 @@ impl Rank {
             Handle::Remote(remote) => remote.kill(),
         }
     }
+}
+
+/// Each one's status or why it has none, and those that are found to be lost meanwhile.
+pub(super) fn statuses(
+    all: &mut [Rank],
+    inbox: &Receiver<(usize, Heard)>,
+) -> (Vec<Result<Status, String>>, Vec<usize>) {
+    all.iter().for_each(|it| it.tell(&ToRank::Status));
+    let (deadline, mut statuses, mut lost) = (Instant::now() + PATIENCE, vec![None; all.len()], Vec::new());
+    while statuses.iter().zip(&*all).any(|(status, it)| status.is_none() && it.loss.is_none())
+        && let Ok((index, heard)) = inbox.recv_timeout(deadline.saturating_duration_since(Instant::now()))
+    {
+        match heard {
+            Heard::Message(FromRank::Status(status)) => statuses[index] = Some(status),
+            Heard::Exit(loss) => {
+                all[index].loss = Some(loss);
+                lost.push(index);
+            }
+            _ => {}
+        }
+    }
+    let absence =
+        |it: &Rank| it.loss.as_ref().map_or("does not answer".to_owned(), |loss| format!("lost: {}", loss.how));
+    (statuses.into_iter().zip(&*all).map(|(status, it)| status.ok_or_else(|| absence(it))).collect(), lost)
 }

@@ -22,6 +22,8 @@ pub(crate) enum Backend {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Layout {
     pub(crate) size: usize,
+    /// The parameter servers. A launcher starts them too, after the ranks.
+    pub(crate) servers: usize,
     /// With none, it is NCCL where that can work.
     pub(crate) backend: Option<Backend>,
     /// With none, they are the kernel's own children.
@@ -44,7 +46,7 @@ pub(crate) struct Site {
 impl Site {
     /// Runs the launcher, if there is one.
     pub(crate) fn survey(layout: Layout, signals: &Signals, show: Sink<'_>) -> Result<Self> {
-        let launched = layout.launcher.as_ref().map(|command| Launcher::launch(command, layout.size, signals, show));
+        let launched = layout.launcher.as_ref().map(|command| Launcher::launch(command, &layout, signals, show));
         let (launcher, remotes) = launched.transpose()?.unzip();
         let backend = if launcher.is_some() { Backend::Mpi } else { Backend::Shm };
         let remotes = remotes.unwrap_or_default();
@@ -72,7 +74,7 @@ impl Site {
                 Err(error) => remark = format!("\nwarning: the GPUs are not used, because {error:#}"),
             }
         }
-        let hosts = RankSet::group(site.remotes.iter().map(Remote::host).enumerate());
+        let hosts = RankSet::group(site.remotes.iter().take(site.layout.size).map(Remote::host).enumerate());
         let hosts: Vec<_> = hosts.iter().map(|(ranks, host)| format!("{ranks} on {host}")).collect();
         let over = match site.backend {
             Backend::Shm => "shared memory",
@@ -81,14 +83,22 @@ impl Site {
         };
         let hosts = if hosts.is_empty() { String::new() } else { format!(": {}", hosts.join("; ")) };
         let (size, plural) = (site.layout.size, if site.layout.size == 1 { "" } else { "s" });
-        site.announcement = format!("Started {size} rank{plural} on {devices}, over {over}{hosts}.{remark}\n");
+        let servers = match site.layout.servers {
+            0 => String::new(),
+            1 => ", and 1 parameter server".to_owned(),
+            count => format!(", and {count} parameter servers"),
+        };
+        site.announcement = format!("Started {size} rank{plural} on {devices}, over {over}{hosts}{servers}.{remark}\n");
         Ok(site)
     }
 
     /// Each rank's host, and the GPUs that it sees.
     fn seen(&self) -> Vec<(String, Visible)> {
         match self.launcher {
-            Some(_) => self.remotes.iter().map(|remote| (remote.host().to_owned(), remote.gpus.clone())).collect(),
+            Some(_) => self.remotes[..self.layout.size]
+                .iter()
+                .map(|remote| (remote.host().to_owned(), remote.gpus.clone()))
+                .collect(),
             None => vec![("this host".to_owned(), gpus::visible()); self.layout.size],
         }
     }

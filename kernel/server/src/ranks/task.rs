@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use rankbook_events::{Action, Order, Progress, RankSet, Reply, Witnessed};
-use rankbook_wire::{Departure, FromRank, ToRank};
+use rankbook_wire::{Departure, FailureKind, FromRank, ToRank};
 
 use super::output::Output;
 use super::process::Heard;
@@ -96,6 +96,7 @@ pub(super) fn supervise(ranks: &mut Ranks, terms: Terms<'_>, signals: &Signals, 
         ranks,
         show,
     };
+    task.look_at_servers();
     let mut next_tick = Instant::now() + TICK;
     while task.stages.iter().any(|&stage| stage != Stage::Done) {
         let rest = next_tick.saturating_duration_since(Instant::now());
@@ -112,13 +113,18 @@ pub(super) fn supervise(ranks: &mut Ranks, terms: Terms<'_>, signals: &Signals, 
             (None, Some(order)) if terms.passes_on_orders => task.order(order),
             _ => {}
         }
-        if terms.is_joining && (signals.wants_stop() || !task.outcome.lost.is_empty()) {
+        if terms.is_joining && (signals.wants_stop() || task.outcome.has_losses()) {
             task.ranks.ranks.iter().for_each(|rank| rank.kill());
         }
         if Instant::now() >= next_tick {
             task.tick(signals);
             next_tick = Instant::now() + TICK;
         }
+    }
+    // A rank may learn that a server is gone before the kernel does.
+    if task.outcome.failures.iter().any(|(_, failure)| failure.kind == FailureKind::Released) {
+        task.ranks.servers.status();
+        task.look_at_servers();
     }
     // The order may be what failed, and then it would fail again.
     if terms.passes_on_orders && task.has_ordered && !task.outcome.succeeded() {
@@ -149,7 +155,7 @@ impl Supervision<'_> {
         match heard {
             Heard::Output(stream, bytes) => self.output.push(rank, stream, &bytes),
             Heard::Exit(loss) => {
-                self.note_failure(loss.describe(rank));
+                self.note_failure(loss.describe(&format!("rank {rank}")));
                 self.outcome.lost.push((rank, loss.clone()));
                 self.ranks.note_loss(rank, loss);
                 self.stages[rank] = Stage::Done;
@@ -192,7 +198,7 @@ impl Supervision<'_> {
             }
             Heard::Message(FromRank::Progress(progress)) => self.note_progress(progress),
             Heard::Message(FromRank::Waiting { round, wait }) => self.waits.hear(rank, round, wait),
-            Heard::Message(FromRank::Status(_) | FromRank::Record(_)) => {}
+            Heard::Message(FromRank::Status(_) | FromRank::Record(_)) | Heard::Listening(_) => {}
         }
     }
 
@@ -240,6 +246,7 @@ impl Supervision<'_> {
     }
 
     fn tick(&mut self, signals: &Signals) {
+        self.look_at_servers();
         self.look_for_hangs();
         // Told in batches, since most tasks end on all ranks within a tick and then nobody needs telling.
         if !self.untold_departures.is_empty() {
@@ -257,6 +264,16 @@ impl Supervision<'_> {
         }
         if signals.wants_stop() {
             self.stop(signals);
+        }
+    }
+
+    fn look_at_servers(&mut self) {
+        for (server, loss) in self.ranks.servers.take_losses() {
+            let who = format!("parameter server {server}");
+            self.note_failure(loss.describe(&who));
+            let reason = format!("{who} {}", loss.how);
+            self.ranks.recorder.tell(move |book| book.note_lost_server(&reason));
+            self.outcome.lost_servers.push((server, loss));
         }
     }
 

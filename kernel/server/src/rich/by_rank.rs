@@ -14,11 +14,12 @@ const LOSS_COLUMNS: usize = 8;
 /// How many different values are shown.
 const VALUES: usize = 32;
 
-pub(crate) fn status(ranks: &[Result<Status, String>]) -> String {
+pub(crate) fn status(ranks: &[Result<Status, String>], servers: &[Result<Status, String>]) -> String {
     let mut rows = vec![["rank", "host", "pid", "device", "memory", "step", "now"].map(String::from).to_vec()];
-    rows.extend(ranks.iter().enumerate().map(|(rank, status)| match status {
+    let names = (0..ranks.len()).map(|rank| rank.to_string()).chain((0..).map(|server| format!("server{server}")));
+    rows.extend(names.zip(ranks.iter().chain(servers)).map(|(name, status)| match status {
         Ok(status) => vec![
-            rank.to_string(),
+            name,
             status.host.clone(),
             status.pid.to_string(),
             status.device.clone(),
@@ -27,7 +28,7 @@ pub(crate) fn status(ranks: &[Result<Status, String>]) -> String {
             status.steps.map_or("-".to_owned(), text::count),
             status.collective.clone().unwrap_or("idle".to_owned()),
         ],
-        Err(why) => [&rank.to_string(), "-", "-", "-", "-", "-", why].map(String::from).to_vec(),
+        Err(why) => [&name, "-", "-", "-", "-", "-", why].map(String::from).to_vec(),
     }));
     text::table("rlrlrrl", &rows)
 }

@@ -90,9 +90,7 @@ impl Session {
     /// Dashboards are told too.
     pub(super) fn pause_after_stop(&mut self, show: Sink<'_>) {
         self.hold_training(true, show);
-        if let Some(ranks) =
-            self.ranks.as_mut().filter(|ranks| ranks.lost().next().is_none() && self.background.is_some())
-        {
+        if let Some(ranks) = self.ranks.as_mut().filter(|ranks| !ranks.has_losses() && self.background.is_some()) {
             ranks.run_undisturbed(Task::Obey(Order { run: None, action: Action::Pause }), &self.signals, show);
         }
     }

@@ -14,7 +14,10 @@ impl Session {
             Command::Ranks(layout) => self.choose_ranks(layout, show)?,
             Command::On(_) => return Ok(()),
             Command::Recover => return self.recover(show),
-            Command::Status => by_rank::status(&self.ranks(show)?.status()) + &self.describe_training(),
+            Command::Status => {
+                let ranks = self.ranks(show)?;
+                by_rank::status(&ranks.status(), &ranks.status_of_servers()) + &self.describe_training()
+            }
             Command::Steer(steering) => self.steer(steering, show)?,
             Command::Step(count) => return self.step(count, show),
             Command::Restart => self.restart(show)?,

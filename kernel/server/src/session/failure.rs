@@ -13,15 +13,15 @@ use crate::source::{History, as_written};
 /// The cause comes first, and then the ranks that only waited for it.
 pub(super) fn explain(outcome: &Outcome, history: &History) -> CellError {
     let mut text = String::new();
-    for (rank, loss) in &outcome.lost {
-        text += &loss.describe(*rank);
+    for (who, loss) in outcome.losses() {
+        text += &loss.describe(&who);
         if loss.how.ends_with("SIGKILL") && !outcome.killed_on_request {
             text += "note: SIGKILL often means that the host ran out of memory\n";
         }
     }
     let mut groups = RankSet::group(outcome.failures.iter().map(|(rank, failure)| (*rank, failure)));
     groups.sort_by_key(|(_, failure)| failure.kind == FailureKind::Released);
-    let has_cause = !outcome.lost.is_empty() || groups.iter().any(|(_, failure)| failure.kind != FailureKind::Released);
+    let has_cause = outcome.has_losses() || groups.iter().any(|(_, failure)| failure.kind != FailureKind::Released);
     for (ranks, failure) in &groups {
         let message = as_written(&failure.message);
         let (headline, details) = message.split_once('\n').unwrap_or((&message, ""));
@@ -39,9 +39,9 @@ pub(super) fn explain(outcome: &Outcome, history: &History) -> CellError {
     }
     let kind = match groups.first().map(|(_, failure)| failure.kind) {
         _ if outcome.killed_on_request => "Interrupted",
-        Some(FailureKind::Panic) if outcome.lost.is_empty() => "Panic",
-        Some(FailureKind::Error) if outcome.lost.is_empty() => "Error",
-        Some(FailureKind::Interrupted) if outcome.lost.is_empty() => "Interrupted",
+        Some(FailureKind::Panic) if !outcome.has_losses() => "Panic",
+        Some(FailureKind::Error) if !outcome.has_losses() => "Error",
+        Some(FailureKind::Interrupted) if !outcome.has_losses() => "Interrupted",
         _ => "RankLost",
     };
     CellError::new(kind, text.trim_end())
@@ -50,7 +50,7 @@ pub(super) fn explain(outcome: &Outcome, history: &History) -> CellError {
 /// Lines to add to an error.
 pub(super) fn what_survives(lost_variables: &BTreeSet<String>, ranks: Option<&Ranks>) -> String {
     let lost_ranks: RankSet = ranks.iter().flat_map(|ranks| ranks.lost()).collect();
-    let launcher = ranks.filter(|_| !lost_ranks.is_empty()).map(Ranks::launcher_output).unwrap_or_default();
+    let launcher = ranks.filter(|ranks| ranks.has_losses()).map(Ranks::launcher_output).unwrap_or_default();
     if ranks.is_some_and(|ranks| lost_ranks.len() == ranks.size()) {
         return launcher + "\nhelp: no rank is left; :recover starts new ones, from a checkpoint if there is one";
     }
@@ -58,7 +58,9 @@ pub(super) fn what_survives(lost_variables: &BTreeSet<String>, ranks: Option<&Ra
         none if none.is_empty() => "\nThe variables of earlier cells are kept.".to_owned(),
         names => format!("\nThe cell bound or moved these variables, so they are lost: {names}. The others are kept."),
     };
-    if ranks.is_some_and(|ranks| ranks.has_trainer) {
+    if lost_ranks.is_empty() && ranks.is_some_and(Ranks::has_losses) {
+        text += "\nhelp: a parameter server's rows are gone; :recover starts all again, and goes back to a checkpoint";
+    } else if ranks.is_some_and(|ranks| ranks.has_trainer) {
         text += " Trainer::latest() still has the model.";
     }
     if !lost_ranks.is_empty() {

@@ -155,7 +155,7 @@ impl Session {
     fn check_for_stop(&self, outcome: &Outcome) -> Result<(), CellError> {
         if self.signals.wants_stop() {
             Err(CellError::interrupted("the recovery was interrupted"))
-        } else if outcome.lost.is_empty() {
+        } else if !outcome.has_losses() {
             Ok(())
         } else {
             Err(failure::explain(outcome, &self.history))

@@ -25,9 +25,8 @@ impl Session {
 
     pub(super) fn choose_ranks(&mut self, layout: Layout, show: Sink<'_>) -> Result<String, CellError> {
         let (size, before) = (layout.size, self.chosen.replace(layout));
-        let awaits_recovery = |ranks: &Ranks| {
-            ranks.has_trainer && ranks.lost().next().is_some() && ranks.size() == self.forced_size.unwrap_or(size)
-        };
+        let awaits_recovery =
+            |ranks: &Ranks| ranks.has_trainer && ranks.has_losses() && ranks.size() == self.forced_size.unwrap_or(size);
         if self.recovery.is_some() || self.ranks.as_ref().is_some_and(awaits_recovery) {
             return Ok(
                 "A rank is lost. :recover starts these ranks with the model, and :restart without it.\n".to_owned()
@@ -48,7 +47,7 @@ impl Session {
             let is_same = Layout { backend: layout.backend, ..ranks.layout.clone() } == layout;
             let as_asked =
                 backend.map_or(ranks.layout.backend != Some(Backend::Mpi), |backend| backend == ranks.backend);
-            is_same && as_asked && ranks.lost().next().is_none()
+            is_same && as_asked && !ranks.has_losses()
         };
         if self.ranks.as_ref().is_some_and(is_met_by) {
             return Ok(String::new());
@@ -112,7 +111,7 @@ impl Session {
     fn layout(&self) -> Result<Layout, CellError> {
         let chosen = self.chosen.clone();
         let size = self.forced_size.or(chosen.as_ref().map(|chosen| chosen.size)).map_or_else(default_size, Ok)?;
-        Ok(Layout { size, ..chosen.unwrap_or(Layout { size, backend: None, launcher: None }) })
+        Ok(Layout { size, ..chosen.unwrap_or(Layout { size, servers: 0, backend: None, launcher: None }) })
     }
 }
 

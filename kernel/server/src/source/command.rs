@@ -6,6 +6,8 @@ use super::steering::{self, Steering};
 use crate::MAX_RANKS;
 use crate::ranks::{Backend, Layout};
 
+const MAX_SERVERS: usize = 64;
+
 #[derive(Debug, PartialEq)]
 pub(crate) enum Command {
     Ranks(Layout),
@@ -28,6 +30,7 @@ pub(crate) enum Command {
 pub(crate) const HELP: &str = "\
 :ranks N         start N ranks; with other settings, restart them and drop all variables
                  --launcher \"mpirun -np N ...\" starts them on other hosts
+                 --servers S also starts S parameter servers, for large embedding tables
                  --backend shm or mpi keeps them on the CPU, and nccl insists on GPUs
 :on 0,2-3        run the cell's Rust on those ranks only; its variables end with the cell
 :status          show each rank's host, pid, device, memory and step
@@ -46,6 +49,7 @@ pub(crate) const HELP: &str = "\
 :restart         restart the ranks and drop all variables
 :clear           the same, and also forget functions, types and dependencies
 :dep NAME = ...  add a crate; :show_deps lists them, and :offline 1 keeps cargo off the network
+                 `:dep rankbook-hdf5` adds the reader of HDF5 files
 :vars            list the variables; :type NAME shows one's type
 :doc NAME        show documentation
 :explain         explain the last compile error
@@ -162,12 +166,13 @@ fn parse_ranks(line: &str) -> Result<Command, String> {
     let Ok(size @ 1..=MAX_RANKS) = count.parse() else {
         return Err(format!(":ranks takes a number from 1 to {MAX_RANKS}, not {count:?}"));
     };
-    let (mut backend, mut launcher) = (None, None);
+    let (mut backend, mut launcher, mut servers) = (None, None, None);
     while let Some(word) = words.next() {
         let (flag, attached) = word.split_once('=').map_or((word, None), |(flag, value)| (flag, Some(value)));
         let setting = match flag {
             "--backend" => &mut backend,
             "--launcher" => &mut launcher,
+            "--servers" => &mut servers,
             _ => {
                 return Err(format!(
                     ":ranks does not take {word:?}; a launcher's own flags go inside quotes, {EXAMPLE}"
@@ -192,7 +197,10 @@ fn parse_ranks(line: &str) -> Result<Command, String> {
         }
         (Some(other), _) => return Err(format!("--backend is {other:?}, but it must be shm, nccl or mpi")),
     };
-    Ok(Command::Ranks(Layout { size, backend, launcher: launcher.map(String::from) }))
+    let Ok(servers @ 0..=MAX_SERVERS) = servers.unwrap_or("0").parse() else {
+        return Err(format!("--servers takes a number from 0 to {MAX_SERVERS}, not {:?}", servers.unwrap_or_default()));
+    };
+    Ok(Command::Ranks(Layout { size, servers, backend, launcher: launcher.map(String::from) }))
 }
 
 #[cfg(test)]
@@ -202,7 +210,10 @@ mod tests {
     #[test]
     fn commands_end_at_the_first_line_of_rust() {
         let (commands, code) = split_commands("// two\n :ranks 2 // why\r\n\n:step\n::std::f();\n:step").unwrap();
-        assert_eq!(commands, [Command::Ranks(Layout { size: 2, backend: None, launcher: None }), Command::Step(1)]);
+        assert_eq!(
+            commands,
+            [Command::Ranks(Layout { size: 2, servers: 0, backend: None, launcher: None }), Command::Step(1)]
+        );
         assert_eq!(code, "// two\n\n\n\n::std::f();\n:step");
     }
 
@@ -217,6 +228,7 @@ mod tests {
             ),
             (":ranks 2 --launcher \"srun", "line 1: :ranks has a quote that is not closed"),
             (":ranks 2 --launcher", "line 1: --launcher needs a value"),
+            (":ranks 2 --servers x", "line 1: --servers takes a number from 0 to 64, not \"x\""),
             (":on 3-1", "line 1: :on takes ranks and rising ranges, as in `:on 0,2-3`, not \"3-1\""),
             (":on", "line 1: :on takes ranks and rising ranges, as in `:on 0,2-3`, not \"\""),
             (":status now", "line 1: :status does not take \"now\""),

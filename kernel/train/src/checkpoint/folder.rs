@@ -7,14 +7,17 @@ use std::fs::{self, File};
 use std::hash::Hasher;
 use std::io::{BufRead, BufReader, ErrorKind};
 use std::path::Path;
+use std::sync::Arc;
 
-use candle_core::{DType, Device, Error, safetensors};
+use candle_core::{Error, safetensors};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 use twox_hash::XxHash64;
 
-use super::{Facts, Lineage, Snapshot};
+use super::tensors::{TENSOR_FILES, tensor_file};
+use super::{Facts, Lineage, Snapshot, Stored};
 use crate::params::Tensors;
+use crate::shard::Slicing;
 use crate::{Result, refuse};
 
 const FORMAT: &str = "rankbook-checkpoint";
@@ -22,7 +25,6 @@ const VERSION: u64 = 1;
 const MANIFEST: &str = "manifest.json";
 const STATE: &str = "state.json";
 const STRATEGY: &str = "strategy.json";
-const TENSOR_FILES: [&str; 2] = ["model", "optimizer"];
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
@@ -32,11 +34,26 @@ struct Manifest {
     files: Seals,
 }
 
+#[derive(Serialize, Deserialize)]
+pub(super) struct Strategy {
+    ranks: usize,
+    pub(super) parameters: BTreeMap<String, Entry>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Entry {
+    #[serde(flatten)]
+    pub(super) slicing: Slicing,
+    owner: Option<usize>,
+    #[serde(default)]
+    pub(super) is_served: bool,
+}
+
 /// By the name of the file.
 pub(super) type Seals = BTreeMap<String, Seal>;
 
 #[derive(PartialEq, Serialize, Deserialize)]
-pub(super) struct Seal {
+pub(crate) struct Seal {
     bytes: u64,
     xxh64: String,
 }
@@ -48,15 +65,13 @@ pub(super) enum Unreadable {
 
 /// The first files of a checkpoint, so that even one that is cut short shows whose it is.
 pub(super) fn write_descriptions(folder: &Path, snapshot: &Snapshot) -> Result<Seals> {
-    let ranks = snapshot.facts.ranks;
-    let layouts = snapshot.masters.iter().map(|(name, master)| {
-        let split = vec![Value::Null; master.rank()];
-        let layout =
-            json!({ "shape": master.dims(), "device_matrix": [ranks], "split": split, "fields": null, "owner": snapshot.owners.get(name) });
-        (name, layout)
-    });
+    let entry = |(name, slicing): (&String, &Arc<Slicing>)| {
+        let is_served = snapshot.served.iter().any(|table| table.name == *name);
+        (name.clone(), Entry { slicing: (**slicing).clone(), owner: snapshot.owners.get(name).copied(), is_served })
+    };
+    let strategy = Strategy { ranks: snapshot.facts.ranks, parameters: snapshot.slicings.iter().map(entry).collect() };
     write_json(&folder.join(STATE), &snapshot.facts)?;
-    write_json(&folder.join(STRATEGY), &json!({ "ranks": ranks, "parameters": layouts.collect::<BTreeMap<_, _>>() }))?;
+    write_json(&folder.join(STRATEGY), &strategy)?;
     [STATE, STRATEGY].into_iter().map(|name| Ok((name.to_owned(), seal_of(&folder.join(name))?))).collect()
 }
 
@@ -64,12 +79,15 @@ pub(super) fn write_descriptions(folder: &Path, snapshot: &Snapshot) -> Result<S
 pub(super) fn write_tensors(folder: &Path, snapshot: &Snapshot, rank: Option<usize>) -> Result<Seals> {
     let write = |(stem, tensors)| {
         let name = tensor_file(stem, rank);
-        let path = folder.join(&name);
-        safetensors::save(tensors, &path)?;
-        File::open(&path)?.sync_all()?;
-        Ok((name, seal_of(&path)?))
+        write_sealed(tensors, &folder.join(&name)).map(|seal| (name, seal))
     };
     TENSOR_FILES.into_iter().zip([&snapshot.masters, &snapshot.moments]).map(write).collect()
+}
+
+pub(crate) fn write_sealed(tensors: &Tensors, path: &Path) -> Result<Seal> {
+    safetensors::save(tensors, path)?;
+    File::open(path)?.sync_all()?;
+    Ok(seal_of(path)?)
 }
 
 pub(super) fn write_manifest(folder: &Path, files: Seals, integrated: bool) -> Result<()> {
@@ -95,7 +113,7 @@ pub(super) fn lies_on(lineage: &Lineage, folder: &Path) -> Option<bool> {
     read_json::<Facts>(folder, STATE).ok().map(|facts| lineage.includes(&facts.lineage, facts.steps))
 }
 
-pub(super) fn read(folder: &Path) -> Result<Snapshot, Unreadable> {
+pub(super) fn read(folder: &Path) -> Result<Stored, Unreadable> {
     let manifest: Value = read_json(folder, MANIFEST).map_err(Unreadable::NotWhole)?;
     match manifest["version"].as_u64().filter(|_| manifest["format"] == FORMAT) {
         Some(VERSION) => read_listed(folder).map_err(Unreadable::NotWhole),
@@ -108,13 +126,13 @@ pub(super) fn read(folder: &Path) -> Result<Snapshot, Unreadable> {
     }
 }
 
-fn read_listed(folder: &Path) -> Result<Snapshot> {
+fn read_listed(folder: &Path) -> Result<Stored> {
     let Manifest { integrated, files, .. } = read_json(folder, MANIFEST)?;
-    // Every rank holds every parameter whole, so the first rank's file has them all.
-    let [masters, moments] = TENSOR_FILES.map(|stem| tensor_file(stem, (!integrated).then_some(0)));
-    if let Some(name) = [STATE, STRATEGY, &masters, &moments].into_iter().find(|name| !files.contains_key(*name)) {
-        refuse!("its {MANIFEST} does not list {name}");
-    }
+    let listed = |name: &str| match files.contains_key(name) {
+        true => Ok(folder.join(name)),
+        false => refuse!("its {MANIFEST} does not list {name}"),
+    };
+    listed(STATE).and(listed(STRATEGY))?;
     for (name, listed) in &files {
         match seal_of(&folder.join(name)) {
             Err(error) => refuse!("{}", absence(name, &error)),
@@ -125,29 +143,7 @@ fn read_listed(folder: &Path) -> Result<Snapshot> {
             Ok(_) => {}
         }
     }
-    let facts: Facts = read_json(folder, STATE)?;
-    let mut moments = read_tensors(folder, &moments)?;
-    for name in
-        (1..facts.ranks).filter(|_| facts.is_spread && !integrated).map(|rank| tensor_file(TENSOR_FILES[1], Some(rank)))
-    {
-        if !files.contains_key(&name) {
-            refuse!("its {MANIFEST} does not list {name}");
-        }
-        moments.extend(read_tensors(folder, &name)?);
-    }
-    Ok(Snapshot { facts, masters: read_tensors(folder, &masters)?, moments, owners: BTreeMap::new() })
-}
-
-fn read_tensors(folder: &Path, name: &str) -> Result<Tensors> {
-    let tensors = safetensors::load(folder.join(name), &Device::Cpu)?;
-    if tensors.values().any(|tensor| tensor.dtype() != DType::F32) {
-        refuse!("{name} holds a tensor that is not f32");
-    }
-    Ok(tensors)
-}
-
-fn tensor_file(stem: &str, rank: Option<usize>) -> String {
-    format!("{stem}{}.safetensors", rank.map(|rank| format!("-rank-{rank}")).unwrap_or_default())
+    Stored::read(read_json(folder, STATE)?, &read_json(folder, STRATEGY)?, integrated, listed)
 }
 
 fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {

@@ -6,17 +6,24 @@ mod folder;
 mod lineage;
 mod saver;
 mod shelf;
+mod tensors;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+pub(crate) use folder::{Seal, write_sealed};
 pub(crate) use lineage::Lineage;
 pub(crate) use saver::{Saver, save_once};
 use serde::{Deserialize, Serialize};
 pub(crate) use shelf::{of_lineage, read_newest};
 
+pub(crate) use tensors::{Stored, parts_of, plane_key, server_file};
+
 use crate::loss_scale::ScaleState;
-use crate::params::Tensors;
+use crate::params::{Params, Tensors};
+use crate::shard::Slicing;
+use crate::tables::Served;
 
 /// Where and how often a trainer saves its state.
 #[derive(Clone, Debug)]
@@ -57,6 +64,16 @@ pub(crate) struct Snapshot {
     pub(crate) moments: Tensors,
     /// Only for people and other programs: a resume chooses owners afresh.
     pub(crate) owners: BTreeMap<String, usize>,
+    pub(crate) slicings: BTreeMap<String, Arc<Slicing>>,
+    /// They have been flushed.
+    pub(crate) served: Vec<Arc<Served>>,
+}
+
+impl Snapshot {
+    pub(crate) fn of(params: &Params, facts: Facts, masters: Tensors, moments: Tensors) -> Self {
+        let slicings = params.all().into_iter().map(|parameter| (parameter.name, parameter.slicing)).collect();
+        Self { facts, masters, moments, owners: BTreeMap::new(), slicings, served: params.served() }
+    }
 }
 
 /// A snapshot without its tensors. It is a checkpoint's `state.json`, so no field may change within a version.
@@ -74,7 +91,7 @@ pub(crate) struct Facts {
     #[serde(default)]
     pub(crate) fixed_scale: Option<ScaleState>,
     pub(crate) optimizers: Vec<OptimizerState>,
-    /// No rank has all of the optimizers' tensors.
+    /// No rank has all of the masters and the optimizers' tensors.
     pub(crate) is_spread: bool,
     pub(crate) frozen: Vec<String>,
     /// Among them are the seeds and the batch size, which with `batches` give the place in the data.

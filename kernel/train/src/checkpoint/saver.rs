@@ -13,6 +13,7 @@ use rankbook_events::{RankSet, RunId};
 use super::{Checkpoints, Snapshot, folder, shelf};
 use crate::context::Context;
 use crate::group::Group;
+use crate::tables::{Served, Servers};
 use crate::{Result, refuse};
 
 pub(crate) struct Saver {
@@ -57,7 +58,7 @@ impl Saver {
 
     /// Finds out now, and not after an epoch, whether the folder will do.
     #[track_caller]
-    pub(crate) fn check_folder(&self, world: &Group) -> Result<()> {
+    pub(crate) fn check_folder(&self, world: &Group, servers: Option<&Servers>) -> Result<()> {
         let dir = self.dir.display();
         let name = world.ask_first(|| {
             let name = format!(".probe-{}", RunId::random());
@@ -66,8 +67,16 @@ impl Saver {
                 Err(error) => refuse!("cannot write checkpoints into {dir}: {error}\nhelp: name another folder"),
             }
         })?;
+        let of_servers =
+            world.ask_first(|| servers.map_or(Ok(Vec::new()), |servers| servers.see(&self.dir.join(&name))));
         let sightings = world.gather(&(self.integrated || self.dir.join(&name).exists()));
         let _ = fs::remove_file(self.dir.join(name));
+        if let Some(server) = of_servers?.iter().position(|sees| !sees) {
+            refuse!(
+                "{dir} is another folder on parameter server {server} than on rank 0\n\
+                 help: name one that all hosts share, since each server writes its own rows"
+            );
+        }
         let blind: RankSet =
             sightings?.into_iter().enumerate().filter(|(_, sees)| !sees).map(|(rank, _)| rank).collect();
         if !blind.is_empty() {
@@ -137,7 +146,9 @@ pub(crate) fn save_once(dir: &Path, snapshot: &Snapshot) -> Result<PathBuf> {
 
 fn begin(dir: &Path, snapshot: &Snapshot) -> Result<(PathBuf, folder::Seals)> {
     let folder = shelf::make_folder(dir, snapshot.facts.steps)?;
-    or_deleted(&folder, folder::write_descriptions(&folder, snapshot)).map(|seals| (folder, seals))
+    let written = folder::write_descriptions(&folder, snapshot)
+        .and_then(|seals| Ok(seals.into_iter().chain(Served::save(&snapshot.served, &folder)?).collect()));
+    or_deleted(&folder, written).map(|seals| (folder, seals))
 }
 
 /// What a failed save has written would only fill the disk further.

@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use super::folder::{self, Unreadable};
-use super::{Lineage, Snapshot};
+use super::{Lineage, Stored};
 use crate::{Result, refuse};
 
 /// Its sequence and its step.
@@ -52,7 +52,7 @@ pub(super) fn prune(dir: &Path, lineage: &Lineage, keep: usize) -> io::Result<()
 }
 
 /// The newest whole checkpoint, of `lineage` if one is given. `dir` may also be one checkpoint's own folder.
-pub(crate) fn read_newest(dir: &Path, lineage: Option<&Lineage>, warn: &dyn Fn(String)) -> Result<(PathBuf, Snapshot)> {
+pub(crate) fn read_newest(dir: &Path, lineage: Option<&Lineage>, warn: &dyn Fn(String)) -> Result<(PathBuf, Stored)> {
     let mut candidates: Vec<PathBuf> = match list(dir) {
         _ if folder::has_manifest(dir) => vec![dir.to_owned()],
         Ok(all) => all.into_iter().map(|(_, folder)| folder).collect(),
@@ -65,9 +65,9 @@ pub(crate) fn read_newest(dir: &Path, lineage: Option<&Lineage>, warn: &dyn Fn(S
     let mut passed_over = Vec::new();
     for candidate in candidates {
         match folder::read(&candidate) {
-            Ok(snapshot) => {
+            Ok(stored) => {
                 passed_over.into_iter().for_each(|flaw| warn(format!("warning: passed over {flaw}")));
-                return Ok((candidate, snapshot));
+                return Ok((candidate, stored));
             }
             Err(Unreadable::NotWhole(why)) => passed_over.push(format!("{}: {why}", candidate.display())),
             Err(Unreadable::NewerVersion(error)) => return Err(error),

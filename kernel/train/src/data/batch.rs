@@ -19,7 +19,11 @@ pub struct Batch {
 
 /// Clones share it.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Log(Rc<RefCell<Vec<(String, Tensor)>>>);
+pub(crate) struct Log {
+    values: Rc<RefCell<Vec<(String, Tensor)>>>,
+    /// Each name with its scores and labels.
+    pub(crate) ranked: Rc<RefCell<Vec<(String, Tensor, Tensor)>>>,
+}
 
 impl Batch {
     pub(crate) fn new(
@@ -47,17 +51,24 @@ impl Batch {
     pub fn log(&self, name: &str, value: &Tensor) {
         self.log.add(name, value);
     }
+
+    /// Makes `evaluate` give the exact AUC over all rows of all ranks, as `name`. In training it does nothing.
+    ///
+    /// There is a score for each label, and labels are 0 or 1.
+    pub fn log_auc(&self, name: &str, scores: &Tensor, labels: &Tensor) {
+        self.log.ranked.borrow_mut().push((name.to_owned(), scores.detach(), labels.detach()));
+    }
 }
 
 impl Log {
     pub(crate) fn add(&self, name: &str, value: &Tensor) {
-        self.0.borrow_mut().push((name.to_owned(), value.detach()));
+        self.values.borrow_mut().push((name.to_owned(), value.detach()));
     }
 
     /// The logged values, each as f64 of shape `[1]`. Of two with one name, the later stands.
     pub(crate) fn take(&self) -> Result<Vec<(String, Tensor)>> {
         let mut values: Vec<(String, Tensor)> = Vec::new();
-        for (name, value) in self.0.take() {
+        for (name, value) in self.values.take() {
             if name.is_empty() || series::BUILT_IN.contains(&name.as_str()) {
                 refuse!("batch.log: the name is {name:?}, but it must not be empty or one of {:?}", series::BUILT_IN);
             }

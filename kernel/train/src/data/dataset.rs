@@ -80,7 +80,7 @@ impl Dataset {
     }
 
     /// Floats are converted to `dtype`. i16 and i32 are widened first, since candle has no GPU kernels for them.
-    pub(super) fn for_model(&self, dtype: DType, device: &Device) -> Result<Self> {
+    pub(crate) fn for_model(&self, dtype: DType, device: &Device) -> Result<Self> {
         self.map(self.rows, |column| match column.dtype() {
             DType::I16 | DType::I32 => column.to_dtype(DType::I64)?.to_device(device),
             own => column.to_device(device)?.to_dtype(if own.is_float() { dtype } else { own }),

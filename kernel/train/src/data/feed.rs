@@ -39,8 +39,12 @@ impl Feed {
         transformed(&self.loader, rows, |_, _| None)
     }
 
-    pub(crate) fn rows_per_rank(&self) -> usize {
-        self.share.local
+    pub(crate) fn global_batch(&self) -> usize {
+        self.share.global()
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.loader.is_full
     }
 
     /// A stream's is not known.
@@ -49,12 +53,17 @@ impl Feed {
         Some((dataset.len() / self.share.global()) as u64)
     }
 
-    pub(crate) fn settings(&self) -> [(&'static str, String); 3] {
+    pub(crate) fn settings(&self) -> Vec<(&'static str, String)> {
         let (rows, buffer) = match &self.loader.source {
             Source::InMemory(dataset) => (dataset.len().to_string(), String::new()),
             Source::Stream(_) => ("a stream".to_owned(), format!(", buffer {}", self.loader.buffer)),
         };
         let shuffle = self.loader.shuffle.map_or("no".to_owned(), |seed| format!("seed {seed}{buffer}"));
+        // The ranks compare this setting, and not the rows or the shuffle.
+        let full = self.is_full().then(|| ("full_batch", format!("of {rows} rows, shuffle {shuffle}")));
         [("rows", rows), ("global_batch", self.share.global().to_string()), ("shuffle", shuffle)]
+            .into_iter()
+            .chain(full)
+            .collect()
     }
 }

@@ -27,6 +27,7 @@ pub struct Loader {
     pub(super) buffer: usize,
     pub(super) transforms: Vec<(String, Transform)>,
     pub(super) prefetch: usize,
+    pub(super) is_full: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -53,7 +54,15 @@ impl Loader {
     }
 
     fn of(source: Source) -> Self {
-        Self { source, batch: None, shuffle: None, buffer: DEFAULT_BUFFER, transforms: Vec::new(), prefetch: 0 }
+        Self {
+            source,
+            batch: None,
+            shuffle: None,
+            buffer: DEFAULT_BUFFER,
+            transforms: Vec::new(),
+            prefetch: 0,
+            is_full: false,
+        }
     }
 
     /// The rows in one batch of all ranks together.
@@ -64,6 +73,11 @@ impl Loader {
     /// The rows of each rank, so that the global batch grows with their number.
     pub fn batch_per_rank(self, rows: usize) -> Self {
         Self { batch: Some(BatchSize::PerRank(rows)), ..self }
+    }
+
+    /// Gives every rank the whole global batch, so that a sliced embedding need not exchange ids.
+    pub fn full_batch(self) -> Self {
+        Self { is_full: true, ..self }
     }
 
     /// Gives each epoch an order that depends on `seed` and the epoch alone.
@@ -110,7 +124,7 @@ impl Loader {
         } else if let Some((column, _)) = self.transforms.iter().find(|(column, _)| !columns.contains(column)) {
             refuse!("Loader: a transform is for the column {column:?}, but the columns are {columns:?}");
         }
-        if global % ranks != 0 {
+        if global % ranks != 0 && !self.is_full {
             let nearest = [global / ranks * ranks, global.next_multiple_of(ranks)]
                 .into_iter()
                 .filter(|size| (1..=rows).contains(size));
@@ -126,6 +140,7 @@ impl Loader {
         if u32::try_from(rows).is_err() {
             refuse!("Loader: the data set has {rows} rows, but it may have at most {}", u32::MAX);
         }
+        let (rank, ranks) = if self.is_full { (0, 1) } else { (rank, ranks) };
         Ok(Feed::new(self, Share { rank, ranks, local: global / ranks, seed }))
     }
 }

@@ -10,16 +10,18 @@ use rankbook_collective::Reduce;
 use crate::Result;
 use crate::group::Group;
 
-/// Combines these flat f32 tensors in place. Each `averaged` neighbours are averaged first.
-pub(crate) fn adasum(world: &Group, tensors: &[&Tensor], averaged: usize) -> Result<()> {
-    let (ranks, tensors) = (world.size(), Vec::from_iter(tensors.iter().filter(|tensor| tensor.elem_count() > 0)));
+/// Combines the `holders`' flat f32 tensors in place. Each `averaged` neighbours are averaged first.
+///
+/// The rest of the world holds the other slices of the same parameters, and calls it too.
+pub(crate) fn adasum(world: &Group, holders: &Group, tensors: &[Tensor], averaged: usize) -> Result<()> {
+    let (ranks, tensors) = (holders.size(), Vec::from_iter(tensors.iter().filter(|tensor| tensor.elem_count() > 0)));
     if ranks == 1 || tensors.is_empty() {
         return Ok(());
     }
     let width = |tensor: &Tensor| tensor.elem_count().div_ceil(ranks);
     let slices =
         tensors.iter().map(|it| it.pad_with_zeros(0, 0, width(it) * ranks - it.elem_count())?.reshape((ranks, ())));
-    let received = world.all_to_all(&Tensor::cat(&slices.collect::<Result<Vec<_>>>()?, 1)?)?;
+    let received = holders.all_to_all(&Tensor::cat(&slices.collect::<Result<Vec<_>>>()?, 1)?)?;
     let columns = |all: &Tensor| {
         let ends = tensors.iter().scan(0, |end, it| Some((std::mem::replace(end, *end + width(it)), width(it))));
         ends.map(|(start, width)| all.narrow(1, start, width)).collect::<Result<Vec<_>>>()
@@ -30,7 +32,7 @@ pub(crate) fn adasum(world: &Group, tensors: &[&Tensor], averaged: usize) -> Res
     while parts[0].dim(0)? > 1 {
         parts = combine_neighbours(world, &parts)?;
     }
-    let whole = world.all_gather(&Tensor::cat(&parts, 1)?.to_dtype(DType::F32)?)?;
+    let whole = holders.all_gather(&Tensor::cat(&parts, 1)?.to_dtype(DType::F32)?)?;
     tensors.iter().zip(columns(&whole)?).try_for_each(|(tensor, combined)| {
         tensor.slice_set(&combined.flatten_all()?.narrow(0, 0, tensor.elem_count())?.contiguous()?, 0, 0)
     })

@@ -1,11 +1,15 @@
 //! The buffers that hold a step's gradients, and what has been found out about them.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::Range;
 
 use candle_core::{DType, Device, Tensor, TensorId};
 
+use super::Sharing;
+use crate::group::Group;
 use crate::params::Parameter;
+use crate::tables::RowGradient;
 use crate::{Result, kernels};
 
 pub(crate) struct Buckets {
@@ -26,6 +30,9 @@ pub(crate) struct Buckets {
 pub(crate) struct Slot {
     pub(crate) parameter: Parameter,
     pub(crate) gradient: Tensor,
+    /// A table's gradient, of which `gradient` only tells whether it is finite.
+    pub(crate) rows: Option<RefCell<RowGradient>>,
+    pub(crate) sharing: Sharing,
     pub(super) fault: Tensor,
     squares: Tensor,
     range: Tensor,
@@ -39,19 +46,29 @@ pub(crate) struct Bucket {
 }
 
 impl Buckets {
-    /// Neighbours with the same one of `numbers` share a bucket.
-    pub(crate) fn new(order: Vec<Parameter>, numbers: &[Option<usize>], device: &Device) -> Result<Self> {
-        let lengths: Vec<_> = order.iter().map(|parameter| parameter.master.elem_count()).collect();
+    /// Neighbours with the same one of `numbers` share a bucket, if the same ranks combine them.
+    pub(crate) fn new(
+        order: Vec<Parameter>,
+        sharings: Vec<Sharing>,
+        numbers: &[Option<usize>],
+        device: &Device,
+    ) -> Result<Self> {
+        let lengths: Vec<_> = order.iter().map(|parameter| parameter.node.elem_count()).collect();
         let (faults, squares) =
             (Tensor::zeros(order.len(), DType::F64, device)?, Tensor::zeros(order.len(), DType::F64, device)?);
         let ranges = Tensor::zeros(3 * order.len(), DType::F64, device)?;
         let (mut slots, mut buckets) = (Vec::new(), Vec::new());
-        for same in numbers.chunk_by(|a, b| a.is_some() && a == b) {
+        let keys: Vec<_> = numbers.iter().zip(&sharings).map(|(number, it)| (*number, it.kind.clone())).collect();
+        let mut sharings = sharings.into_iter();
+        for same in keys.chunk_by(|a, b| a.0.is_some() && a == b) {
             let range = slots.len()..slots.len() + same.len();
             let flat = Tensor::zeros(lengths[range.clone()].iter().sum::<usize>(), DType::F32, device)?;
             let mut offset = 0;
-            for index in range.clone() {
+            for (index, sharing) in range.clone().zip(&mut sharings) {
+                let rows = order[index].is_table().then(|| RowGradient::empty(order[index].dims()[1], device));
                 slots.push(Slot {
+                    rows: rows.transpose()?.map(RefCell::new),
+                    sharing,
                     parameter: order[index].clone(),
                     gradient: flat.narrow(0, offset, lengths[index])?,
                     fault: faults.narrow(0, index, 1)?,
@@ -60,7 +77,7 @@ impl Buckets {
                 });
                 offset += lengths[index];
             }
-            buckets.push(Bucket { number: same[0], slots: range, flat });
+            buckets.push(Bucket { number: same[0].0, slots: range, flat });
         }
         let slot_of_node = order.iter().map(|parameter| parameter.node.id()).zip(0..).collect();
         Ok(Self { slots, buckets, slot_of_node, faults, squares, ranges })
@@ -70,19 +87,39 @@ impl Buckets {
         Some(&self.slots[*self.slot_of_node.get(&node)?])
     }
 
-    pub(crate) fn gradients_of(&self, bucket: &Bucket) -> Vec<&Tensor> {
-        self.slots[bucket.slots.clone()].iter().map(|slot| &slot.gradient).collect()
+    /// Gives each table the rows of all who hold it. Those of others are zeros, unless it is their sum that is wanted.
+    #[track_caller]
+    pub(crate) fn pool_rows(&self, world: &Group) -> Result<()> {
+        for (slot, rows) in self.slots.iter().filter_map(|slot| Some((slot, slot.rows.as_ref()?))) {
+            let Sharing { holders, summed, .. } = &slot.sharing;
+            if holders.len() > 1 {
+                let holders = world.among(holders).for_operation(format!("{}, gradient", slot.parameter.name));
+                let pooled = rows.borrow().pooled(&holders, summed.len() > 1)?;
+                rows.replace(pooled);
+            }
+        }
+        Ok(())
     }
 
-    /// Divides the summed gradients, and fills `squares`.
-    pub(crate) fn unscale(&self, divisor: f64) -> Result<()> {
-        self.slots.iter().try_for_each(|slot| kernels::unscale(&slot.gradient, divisor.recip(), &slot.squares))
+    /// Divides each gradient by what `divisor` gives for the ranks' share in it, and fills `squares`.
+    pub(crate) fn unscale(&self, divisor: impl Fn(f64) -> f64) -> Result<()> {
+        self.slots.iter().try_for_each(|slot| {
+            kernels::unscale(&slot.values()?, divisor(slot.sharing.divisor).recip(), &slot.squares)
+        })
     }
 }
 
 impl Slot {
+    /// A flat view of the gradient. For a table with no rows it is one zero.
+    pub(crate) fn values(&self) -> Result<Tensor> {
+        match self.rows.as_ref().map(RefCell::borrow).filter(|rows| !rows.ids.is_empty()) {
+            Some(rows) => rows.rows.flatten_all(),
+            None => Ok(self.gradient.clone()),
+        }
+    }
+
     /// `scale` is what the gradient must be multiplied by to be as the backward pass had it.
     pub(crate) fn survey(&self, scale: f32) -> Result<()> {
-        kernels::survey(&self.gradient, half::f16::MIN_POSITIVE.to_f32() / scale, &self.range)
+        kernels::survey(&self.values()?, half::f16::MIN_POSITIVE.to_f32() / scale, &self.range)
     }
 }

@@ -6,6 +6,7 @@ mod buckets;
 mod fusion;
 mod order;
 mod pass;
+mod sharing;
 mod watch;
 
 pub(crate) use adasum::adasum;
@@ -13,8 +14,9 @@ pub(crate) use auto::Tuner;
 pub(crate) use buckets::{Bucket, Buckets, Slot};
 pub use fusion::{CostModel, Fusion};
 pub(crate) use fusion::{DEFAULT_BUCKET_BYTES, Gradient};
-pub(crate) use order::backward_order;
-pub(crate) use pass::{PassKind, backward, on_gradient};
+pub(crate) use order::{backward_order, bucket_elements};
+pub(crate) use pass::{PassKind, backward, on_gradient, on_rows};
+pub(crate) use sharing::Sharing;
 pub(crate) use watch::{is_finite, watching};
 
 /// How the ranks' gradients become one update.

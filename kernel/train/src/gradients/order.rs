@@ -46,8 +46,13 @@ pub(crate) fn backward_order(
     }
     let describe = |(depth, parameter): (i64, Parameter)| {
         let gradient =
-            Gradient { elements: parameter.master.elem_count(), depth: (depth < i64::MAX).then_some(depth as u64) };
+            Gradient { elements: bucket_elements(&parameter), depth: (depth < i64::MAX).then_some(depth as u64) };
         (parameter, gradient)
     };
     Ok(order.into_iter().map(describe).unzip())
+}
+
+/// What plans count, which is the same on every rank.
+pub(crate) fn bucket_elements(parameter: &Parameter) -> usize {
+    if parameter.is_table() { 1 } else { parameter.slicing.most_elements() }
 }

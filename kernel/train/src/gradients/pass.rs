@@ -9,15 +9,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
-use candle_core::{Tensor, TensorId};
+use candle_core::{DType, Tensor, TensorId};
 use rankbook_collective::{Call, Op, Pending, Reduce};
 use rankbook_events::Lane;
 
-use super::Buckets;
+use super::{Bucket, Buckets};
 use crate::context::Context;
 use crate::group::Group;
 use crate::memory::InPlace;
 use crate::stopwatch::while_blocked;
+use crate::tables::RowGradient;
 use crate::{Result, kernels};
 
 thread_local! {
@@ -29,7 +30,7 @@ thread_local! {
 pub(crate) struct PassKind {
     /// It overwrites the buckets, where a later one adds to them.
     pub(crate) is_first: bool,
-    /// It leaves the sum over the ranks in them.
+    /// It leaves the sum over the ranks that are to be summed in them.
     pub(crate) reduces: bool,
     /// The number of passes so far, if the gradients are to be surveyed.
     pub(crate) surveyed: Option<u64>,
@@ -43,7 +44,8 @@ struct Pass {
     began: Instant,
     /// By slot: the seconds until its gradient came, which are 0 unless the pass is timed.
     arrived: Vec<Option<f64>>,
-    started: Vec<Pending<InPlace>>,
+    /// By bucket.
+    started: Vec<Option<Pending<InPlace>>>,
 }
 
 /// Adds the gradients of `loss` to the buckets, and gives the seconds until each came.
@@ -60,6 +62,10 @@ pub(crate) fn backward(
         }
     }
 
+    for rows in buckets.slots.iter().filter_map(|slot| slot.rows.as_ref()).filter(|_| kind.is_first) {
+        let none = RowGradient::empty(rows.borrow().rows.dim(1)?, &context.device)?;
+        rows.replace(none);
+    }
     let (context, buckets, arrived) = (context.clone(), buckets.clone(), vec![None; buckets.slots.len()]);
     UNDER_WAY.set(Some(Pass { context, buckets, kind, began: Instant::now(), arrived, started: Vec::new() }));
     let _even_on_panic = Uninstall;
@@ -75,6 +81,21 @@ pub(crate) fn on_gradient(node: TensorId, gradient: &Tensor) -> Result<()> {
         let Some(&slot) = pass.buckets.slot_of_node.get(&node) else { return Ok(()) };
         pass.store(slot, gradient)?;
         pass.start_full_buckets()
+    })
+}
+
+/// The hook of one lookup in a table. It gives the gradient of the table's node: 0, or NaN if a row is not finite.
+pub(crate) fn on_rows(node: TensorId, gradient: RowGradient) -> Result<Tensor> {
+    let verdict = match gradient.ids.len() {
+        0 => Tensor::zeros((), DType::F32, gradient.rows.device())?,
+        _ => (&gradient.rows * 0.0)?.sum_all()?,
+    };
+    UNDER_WAY.with_borrow(|pass| {
+        if let Some(rows) = pass.as_ref().and_then(|pass| pass.buckets.slot_of(node)?.rows.as_ref()) {
+            let sum = rows.borrow().plus(gradient)?;
+            rows.replace(sum);
+        }
+        Ok(verdict)
     })
 }
 
@@ -96,14 +117,10 @@ impl Pass {
             if self.arrived[bucket.slots.clone()].contains(&None) {
                 break;
             }
-            let communicator = &self.context.communicator;
-            let call = self.call(&bucket.flat)?;
-            self.started.push(communicator.start(
-                Lane::Buckets,
-                communicator.world(),
-                call,
-                InPlace(bucket.flat.clone()),
-            ));
+            let start = |(group, call)| {
+                self.context.communicator.start(Lane::Buckets, &group, call, InPlace(bucket.flat.clone()))
+            };
+            self.started.push(self.call(bucket)?.map(start));
         }
         Ok(())
     }
@@ -122,23 +139,27 @@ impl Pass {
 
     fn reduce_the_rest(&mut self) -> Result<()> {
         let waiting = &self.buckets.buckets[self.started.len()..];
-        for pending in self.started.drain(..) {
+        for pending in self.started.drain(..).flatten() {
             self.context.settle(pending.wait())?;
         }
-        let communicator = &self.context.communicator;
         for bucket in waiting {
-            let timing = communicator.run(
-                Lane::Buckets,
-                communicator.world(),
-                &self.call(&bucket.flat)?,
-                &mut InPlace(bucket.flat.clone()),
-            );
+            let Some((group, call)) = self.call(bucket)? else { continue };
+            let timing = self.context.communicator.run(Lane::Buckets, &group, &call, &mut InPlace(bucket.flat.clone()));
             self.context.settle(timing.map(|timing| ((), timing)))?;
         }
         Ok(())
     }
 
-    fn call(&self, flat: &Tensor) -> Result<Call> {
-        Group::world_of(&self.context).on_behalf_of("trainer.step").call(Op::AllReduce(Reduce::Sum), flat)
+    /// `None` if the bucket stays as it is. A world of one still makes its calls, so that they are recorded.
+    fn call(&self, bucket: &Bucket) -> Result<Option<(rankbook_collective::Group, Call)>> {
+        let (summed, world) =
+            (&self.buckets.slots[bucket.slots.start].sharing.summed, self.context.communicator.world());
+        if summed.len() == 1 && world.size() > 1 {
+            return Ok(None);
+        }
+        let call = Group::world_of(&self.context)
+            .on_behalf_of("trainer.step")
+            .call(Op::AllReduce(Reduce::Sum), &bucket.flat)?;
+        Ok(Some((world.among(summed), call)))
     }
 }

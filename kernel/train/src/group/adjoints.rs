@@ -7,8 +7,6 @@ use super::Group;
 use crate::graft::graft;
 use crate::{Result, ambient, refuse};
 
-const BACKWARD: &str = "the backward pass of a collective";
-
 impl Group {
     /// Combines the ranks' tensors element by element. Every rank gets the same bits.
     #[track_caller]
@@ -38,7 +36,7 @@ impl Group {
         let value = self.on_a_copy(Op::Broadcast { root }, tensor)?;
         // The other ranks often pass a constant, and yet must send their gradients to the root.
         let anchor = ambient::is_training().then(|| Var::zeros((), DType::F32, tensor.device())).transpose()?;
-        let (group, constant) = (self.clone().on_behalf_of(BACKWARD), tensor.detach());
+        let (group, constant) = (self.for_the_backward_pass(), tensor.detach());
         graft([tensor, anchor.as_deref().unwrap_or(&constant)], value, move |_, gradient| {
             Ok([Some(group.all_reduce(gradient, Reduce::Sum)?).filter(|_| group.rank() == root), None])
         })
@@ -78,7 +76,7 @@ impl Group {
         value: Tensor,
         adjoint: impl Fn(&Self, &Tensor, &Tensor) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Result<Tensor> {
-        let group = self.clone().on_behalf_of(BACKWARD);
+        let group = self.for_the_backward_pass();
         graft([input], value, move |result, gradient| Ok([Some(adjoint(&group, result, gradient)?)]))
     }
 }

@@ -4,6 +4,7 @@ mod adjoints;
 mod gathers;
 mod lists;
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
@@ -34,7 +35,9 @@ pub fn world() -> Group {
 pub struct Group {
     context: Arc<Context>,
     members: rankbook_collective::Group,
-    purpose: &'static str,
+    purpose: Cow<'static, str>,
+    /// Whether the purpose is an operation of the model, whose cost is recorded.
+    is_operation: bool,
     lane: Lane,
     packing: Option<Packing>,
 }
@@ -44,7 +47,8 @@ impl Group {
         Self {
             context: context.clone(),
             members: context.communicator.world().clone(),
-            purpose: "",
+            purpose: "".into(),
+            is_operation: false,
             lane: Lane::Model,
             packing: None,
         }
@@ -52,7 +56,23 @@ impl Group {
 
     /// Names the calls in errors, since the user does not know that rankbook makes them.
     pub(crate) fn on_behalf_of(self, purpose: &'static str) -> Self {
-        Self { purpose, ..self }
+        Self { purpose: purpose.into(), is_operation: false, ..self }
+    }
+
+    pub(crate) fn for_operation(self, name: String) -> Self {
+        Self { purpose: name.into(), is_operation: true, ..self }
+    }
+
+    fn for_the_backward_pass(&self) -> Self {
+        match self.is_operation {
+            true => self.clone().for_operation(format!("{}, backward", self.purpose)),
+            false => self.clone().on_behalf_of("the backward pass of a collective"),
+        }
+    }
+
+    /// These ranks of the world, in this order. Each of them must give the same list.
+    pub(crate) fn among(&self, members: &[usize]) -> Self {
+        Self { members: self.members.among(members), ..self.clone() }
     }
 
     /// For calls that stand where another rank may be reducing a bucket, so that the two meet and are compared.
@@ -137,6 +157,15 @@ impl Group {
         all.iter().map(|bytes| postcard::from_bytes(bytes).map_err(Error::wrap)).collect()
     }
 
+    /// The holder's f32 tensor, on every rank's host.
+    #[track_caller]
+    pub(crate) fn send(&self, own: Option<&Tensor>, shape: &[usize], holder: usize) -> Result<Tensor> {
+        let own = own.filter(|_| holder == self.rank());
+        let own =
+            own.map_or_else(|| Tensor::zeros(shape, DType::F32, &Device::Cpu), |own| own.to_device(&Device::Cpu))?;
+        self.broadcast(&own, holder)
+    }
+
     /// The outcome of work that only the first rank does.
     #[track_caller]
     pub(crate) fn ask_first<T: Serialize + DeserializeOwned>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -145,15 +174,28 @@ impl Group {
         first.expect("the first rank has answered").map_err(Error::Msg)
     }
 
+    /// The same, for work that needs every rank to have come this far.
+    #[track_caller]
+    pub(crate) fn meet_and_ask_first<T: Serialize + DeserializeOwned>(
+        &self,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        self.barrier()?;
+        self.ask_first(work)
+    }
+
     pub(crate) fn call(&self, op: Op, tensor: &Tensor) -> Result<Call> {
         let step = lock(&self.context.position).step;
         let call = Call {
-            purpose: self.purpose.to_owned(),
+            purpose: self.purpose.to_string(),
             step,
             on_device: !tensor.device().is_cpu(),
             ..Call::new(op, element_of(tensor.dtype())?, tensor.dims())
         };
         call.check(self.size()).map_err(|error| Error::Msg(error.to_string()))?;
+        if self.is_operation {
+            lock(&self.context.costs).expect(&call);
+        }
         Ok(call)
     }
 

@@ -25,6 +25,22 @@ pub fn cross_entropy(logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
     candle_nn::loss::cross_entropy(&wide(&logits)?, &labels)
 }
 
+/// The mean sigmoid cross-entropy, as an f32 scalar. There is a logit for each label, and labels are from 0 to 1.
+pub fn binary_cross_entropy(logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
+    if logits.elem_count() != labels.elem_count() {
+        refuse!(
+            "binary_cross_entropy: the logits have the shape {:?} and the labels {:?}, but each label needs one logit",
+            logits.dims(),
+            labels.dims()
+        );
+    }
+    let (logits, labels) = (wide(logits)?.flatten_all()?, wide(labels)?.flatten_all()?);
+    // log(1 + e^x), shifted by a constant so that nothing overflows and the slope at 0 is right.
+    let shift = logits.detach().relu()?;
+    let softplus = (((&logits - &shift)?.exp()? + shift.neg()?.exp()?)?.log()? + shift)?;
+    (softplus - (logits * labels)?)?.mean_all()
+}
+
 /// The share of rows whose highest logit is the label's, as an f32 scalar.
 pub fn accuracy(logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
     let (logits, labels) = as_rows("accuracy", &wide(&logits.detach())?, labels)?;

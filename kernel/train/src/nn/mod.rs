@@ -22,9 +22,10 @@ pub(crate) use activation::drop_out;
 pub use activation::{dropout, relu, softmax};
 pub use attention::{attention, causal_mask, multi_head_attention};
 pub use batch_norm::BatchNorm;
-pub use classify::{accuracy, cross_entropy};
+pub use classify::{accuracy, binary_cross_entropy, cross_entropy};
 pub use convolution::Conv2d;
-pub use embedding::Embedding;
+pub use embedding::{Embedding, EmbeddingBuilder, Slice, Target};
+pub(crate) use embedding::{checked_ids, dense_rows};
 pub use linear::Linear;
 pub use mlp::Mlp;
 pub use norm::{LayerNorm, RmsNorm};
@@ -32,12 +33,12 @@ pub use pooling::{avg_pool2d, max_pool2d};
 
 use crate::Result;
 
-fn wide(tensor: &Tensor) -> Result<Tensor> {
+pub(crate) fn wide(tensor: &Tensor) -> Result<Tensor> {
     tensor.to_dtype(DType::F32)
 }
 
 /// As in PyTorch.
-fn uniform_for(inputs: usize) -> Init {
+pub(crate) fn uniform_for(inputs: usize) -> Init {
     let bound = 1.0 / (inputs as f64).sqrt();
     Init::Uniform { lo: -bound, up: bound }
 }

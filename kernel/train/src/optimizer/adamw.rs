@@ -1,11 +1,11 @@
 use candle_core::Tensor;
 
-use super::{Rule, check_not_negative};
+use super::{Portable, Rule, check_not_negative};
 use crate::kernels::{self, AdamStep, Weights};
 use crate::{Result, refuse};
 
 /// Adam with decoupled weight decay, by PyTorch's rule and with its defaults.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct AdamW {
     lr: f64,
     betas: (f64, f64),
@@ -71,5 +71,9 @@ impl Rule for AdamW {
             eps: self.eps as f32,
         };
         kernels::adamw(weights, &moments[0], &moments[1], step)
+    }
+
+    fn portable(&self) -> Option<Portable> {
+        Some(Portable::AdamW(*self))
     }
 }

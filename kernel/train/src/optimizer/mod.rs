@@ -1,6 +1,7 @@
 //! Update rules. An optimizer is only settings: its state is kept by the trainer, with the rest of a run's.
 
 mod adamw;
+mod ftrl;
 mod own;
 mod schedule;
 mod sgd;
@@ -8,6 +9,7 @@ mod sgd;
 use candle_core::Tensor;
 
 pub use adamw::AdamW;
+pub use ftrl::Ftrl;
 pub use own::Optimizer;
 pub use schedule::Schedule;
 pub use sgd::Sgd;
@@ -33,6 +35,28 @@ pub trait Rule: std::fmt::Debug + 'static {
     /// Whether `apply` runs a user's code, which may fail half-way.
     fn can_fail(&self) -> bool {
         false
+    }
+
+    fn portable(&self) -> Option<Portable> {
+        None
+    }
+}
+
+/// The rules that a parameter server can run. It has none of a user's code.
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub enum Portable {
+    Sgd(Sgd),
+    AdamW(AdamW),
+    Ftrl(Ftrl),
+}
+
+impl Portable {
+    pub(crate) fn rule(&self) -> &dyn Rule {
+        match self {
+            Self::Sgd(rule) => rule,
+            Self::AdamW(rule) => rule,
+            Self::Ftrl(rule) => rule,
+        }
     }
 }
 

@@ -1,11 +1,11 @@
 use candle_core::Tensor;
 
-use super::{Rule, check_not_negative};
+use super::{Portable, Rule, check_not_negative};
 use crate::Result;
 use crate::kernels::{self, SgdStep, Weights};
 
 /// Stochastic gradient descent, by PyTorch's rule and with its defaults.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Sgd {
     lr: f64,
     momentum: f64,
@@ -49,5 +49,9 @@ impl Rule for Sgd {
     fn apply(&self, weights: &Weights<'_>, moments: &[Tensor], lr: f64, _update: u64) -> Result<()> {
         let step = SgdStep { lr: lr as f32, momentum: self.momentum as f32, weight_decay: self.weight_decay as f32 };
         kernels::sgd(weights, moments.first(), step)
+    }
+
+    fn portable(&self) -> Option<Portable> {
+        Some(Portable::Sgd(*self))
     }
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 use candle_core::{DType, Device, Tensor, safetensors};
 
 use super::{Params, Tensors, in_brief};
+use crate::group::world;
 use crate::recovery::journal::{self, Call, Entered};
 use crate::recovery::{is_replaying, registry};
 use crate::{Result, refuse};
@@ -13,23 +14,18 @@ use crate::{Result, refuse};
 impl Params {
     /// Writes the f32 masters as safetensors. An older file is replaced only by a whole new one.
     ///
-    /// It is not a collective: each rank that calls it writes the file.
+    /// Each rank that calls it writes the file. But if a parameter is sliced or on the servers, every rank must call it,
+    /// and rank 0 writes the whole tensors.
+    #[track_caller]
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         if is_replaying() {
             return Ok(());
+        } else if self.scattered().is_empty() {
+            return write_file(&self.masters()?, path.as_ref());
         }
-        let (path, masters) = (path.as_ref(), self.masters()?);
-        let mut partial = path.as_os_str().to_owned();
-        partial.push(format!(".{}-{}.partial", std::process::id(), crate::context::rank()));
-        let written = safetensors::save(&masters, &partial).and_then(|()| {
-            std::fs::File::open(&partial)?.sync_all()?;
-            Ok(std::fs::rename(&partial, path)?)
-        });
-        if let Err(error) = written {
-            let _ = std::fs::remove_file(&partial);
-            refuse!("cannot save the parameters to {}: {error}", path.display());
-        }
-        Ok(())
+        let world = world().on_behalf_of("params.save");
+        let wholes = Self::gather(&world, self.all())?;
+        world.ask_first(|| write_file(&wholes, path.as_ref()))
     }
 
     /// Sets every parameter from a safetensors file that has exactly these names and shapes, in any float type.
@@ -50,8 +46,8 @@ impl Params {
         let tensors = self
             .read_matching(path)
             .or_else(|error| refuse!("cannot load {}: {error}\nThe parameters are unchanged.", path.display()))?;
-        self.set_masters(&tensors)?;
-        self.hash()
+        self.set_wholes(&tensors)?;
+        self.hash(|_| true)
     }
 
     fn read_matching(&self, path: &Path) -> Result<Tensors> {
@@ -67,7 +63,7 @@ impl Params {
 
     /// Fails unless `source` has exactly the model's names and shapes.
     pub(crate) fn check_shapes(&self, shapes: &Shapes, source: &str) -> Result<()> {
-        let own = shapes_of(&self.masters()?);
+        let own = self.shapes();
         if own.is_empty() {
             refuse!("there are no parameters yet; build the model from params.builder() first");
         }
@@ -85,6 +81,19 @@ impl Params {
             None => Ok(()),
         }
     }
+}
+
+pub(crate) fn write_file(tensors: &Tensors, path: &Path) -> Result<()> {
+    let mut partial = path.as_os_str().to_owned();
+    partial.push(format!(".{}-{}.partial", std::process::id(), crate::context::rank()));
+    let written = safetensors::save(tensors, &partial).and_then(|()| {
+        std::fs::File::open(&partial)?.sync_all()?;
+        Ok(std::fs::rename(&partial, path)?)
+    });
+    written.or_else(|error| {
+        let _ = std::fs::remove_file(&partial);
+        refuse!("cannot save the parameters to {}: {error}", path.display())
+    })
 }
 
 pub(crate) type Shapes = BTreeMap<String, Vec<usize>>;

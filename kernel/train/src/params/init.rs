@@ -1,29 +1,48 @@
 //! Initial values, from the distribution that a layer asks for.
 
+use std::ops::Range;
+
 use candle_core::Shape;
 use candle_nn::Init;
 use candle_nn::init::NormalOrUniform;
 use rand::Rng;
 use rand_distr::StandardNormal;
 
-use crate::random;
+use crate::{Result, random, refuse};
 
-pub(super) fn values(seed: u64, name: &str, shape: &Shape, hint: Init) -> Vec<f32> {
-    let mut generator = random::stream(seed, name, &[]);
-    let draws = 0..shape.elem_count();
-    match hint {
-        Init::Const(value) => vec![value as f32; draws.len()],
-        Init::Uniform { lo, up } => draws.map(|_| (lo + (up - lo) * generator.random::<f64>()) as f32).collect(),
-        Init::Randn { mean, stdev } => {
-            draws.map(|_| (mean + stdev * generator.sample::<f64, _>(StandardNormal)) as f32).collect()
-        }
+/// The stretches `runs` of the flat whole, which rise and have `count` elements together. Memory follows that count.
+pub(crate) fn initial_values(
+    seed: u64,
+    name: &str,
+    shape: &Shape,
+    hint: Init,
+    runs: impl Iterator<Item = Range<usize>>,
+    count: usize,
+) -> Result<Vec<f32>> {
+    let (mut generator, mut values, mut drawn) = (random::stream(seed, name, &[]), Vec::new(), 0);
+    if values.try_reserve_exact(count).is_err() {
+        refuse!("there is no memory for the {count} elements of {name}");
+    }
+    let plain = match hint {
         Init::Kaiming { dist, fan, non_linearity } => {
             let stdev = non_linearity.gain() / (fan.for_shape(shape) as f64).sqrt();
-            let plain = match dist {
+            match dist {
                 NormalOrUniform::Normal => Init::Randn { mean: 0.0, stdev },
                 NormalOrUniform::Uniform => Init::Uniform { lo: -3_f64.sqrt() * stdev, up: 3_f64.sqrt() * stdev },
-            };
-            values(seed, name, shape, plain)
+            }
         }
+        plain => plain,
+    };
+    let mut draw = || match plain {
+        Init::Const(value) => value as f32,
+        Init::Uniform { lo, up } => (lo + (up - lo) * generator.random::<f64>()) as f32,
+        Init::Randn { mean, stdev } => (mean + stdev * generator.sample::<f64, _>(StandardNormal)) as f32,
+        Init::Kaiming { .. } => unreachable!("it has been made plain"),
+    };
+    for run in runs {
+        // A normal takes a varying number of draws, so the generator cannot jump.
+        (std::mem::replace(&mut drawn, run.end)..run.start).for_each(|_| _ = draw());
+        values.extend(run.map(|_| draw()));
     }
+    Ok(values)
 }

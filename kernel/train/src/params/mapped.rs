@@ -7,7 +7,7 @@ use candle_core::safetensors::MmapedSafetensors;
 use crate::{Result, refuse};
 
 /// The ranks of a host share the file's pages, and only the tensors that a model asks for are read.
-pub(super) fn map(path: &Path) -> Result<MmapedSafetensors> {
+pub(crate) fn map(path: &Path) -> Result<MmapedSafetensors> {
     // SAFETY: sound unless the file is changed in place while a tensor is read. rankbook replaces files by renaming.
     let mapped = unsafe { MmapedSafetensors::new(path) };
     mapped.or_else(|error| refuse!("{} is not a whole safetensors file ({error})", path.display()))

@@ -1,30 +1,32 @@
 //! A model's parameters: f32 masters behind the working copies that the model computes with.
 
 mod builder;
+mod checksum;
 mod file;
 mod hub;
 mod init;
-mod mapped;
+pub(crate) mod mapped;
 mod parameter;
 mod pretrained;
+mod whole;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::hash::Hasher;
 use std::sync::{Arc, Mutex, Weak};
 
 use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
-use twox_hash::XxHash64;
 
-pub(crate) use file::{Shapes, shapes_of};
+pub(crate) use file::{Shapes, shapes_of, write_file};
 pub use hub::pretrained_file;
-pub(crate) use parameter::{Kind, Parameter};
+pub(crate) use init::initial_values;
+pub(crate) use parameter::{Home, Kind, Parameter, Storage};
 
-use crate::context::device;
-use crate::recovery::journal::{self, Call, Entered};
+use crate::context::{device, world_size};
 use crate::recovery::registry;
-use crate::{Result, lock, memory, refuse};
+use crate::shard::Slicing;
+use crate::tables::Served;
+use crate::{Result, lock, refuse};
 
 pub(crate) type Tensors = std::collections::HashMap<String, Tensor>;
 
@@ -99,11 +101,6 @@ impl Params {
         )
     }
 
-    /// A copy of a parameter's f32 master weights.
-    pub fn get(&self, name: &str) -> Result<Tensor> {
-        self.find(name)?.whole_master()?.copy()
-    }
-
     /// Stops training the parameter called `prefix`, or those whose names begin with `prefix` and a dot.
     ///
     /// A frozen batch norm keeps its running statistics too.
@@ -121,54 +118,35 @@ impl Params {
         Ok(())
     }
 
-    /// A hash of every name, shape and master bit. It is equal on ranks whose replicas are.
-    pub fn checksum(&self) -> Result<u64> {
-        match journal::enter(Call::Checksum) {
-            Entered::Replayed(outcome) => outcome,
-            Entered::Live(call) => call.leave(self.hash()),
-        }
-    }
-
-    pub(crate) fn hash(&self) -> Result<u64> {
-        let mut hasher = XxHash64::with_seed(0);
-        for parameter in self.all() {
-            hasher.write(format!("{} {:?}\n", parameter.name, parameter.dims()).as_bytes());
-            memory::read(&parameter.master.to_device(&Device::Cpu)?, |bytes| hasher.write(bytes))?;
-        }
-        Ok(hasher.finish())
-    }
-
-    /// One for each parameter.
-    pub(crate) fn hashes(&self) -> Result<Vec<(String, u64)>> {
-        let hash =
-            |master: &Tensor| memory::read(&master.to_device(&Device::Cpu)?, |bytes| XxHash64::oneshot(0, bytes));
-        self.all().into_iter().map(|parameter| Ok((parameter.name, hash(&parameter.master)?))).collect()
-    }
-
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Each master in its parameter's shape. They are views, which later updates change.
+    /// Each master that this rank holds, in its slice's shape. They are views, which later updates change.
     pub(crate) fn masters(&self) -> Result<Tensors> {
-        self.all().into_iter().map(|parameter| Ok((parameter.name.clone(), parameter.whole_master()?))).collect()
+        self.held().map(|parameter| Ok((parameter.name.clone(), parameter.shaped_master()?))).collect()
     }
 
-    /// `masters` must have passed [`Params::check_shapes`].
+    /// `masters` must have this rank's slice of each that it holds.
     pub(crate) fn set_masters(&self, masters: &Tensors) -> Result<()> {
         lock(&self.0.table).revision += 1;
-        self.all().iter().try_for_each(|parameter| parameter.set(&masters[&parameter.name].to_device(&self.0.device)?))
+        self.held().try_for_each(|parameter| parameter.set(&masters[&parameter.name]))
     }
 
-    /// Sets one parameter, and makes it if it is absent.
+    /// Sets one parameter that is whole, and makes it if it is absent.
     pub(crate) fn adopt(&self, name: &str, master: &Tensor, working: DType, kind: Kind) -> Result<()> {
-        let (master, mut table) = (master.to_device(&self.0.device)?, lock(&self.0.table));
+        let mut table = lock(&self.0.table);
         let parameter = match table.by_name.get(name) {
             Some((parameter, _)) if parameter.dims() != master.dims() => {
                 refuse!("{name} had the shape {:?}, but now has {:?}", master.dims(), parameter.dims())
             }
-            Some((parameter, _)) => parameter.set(&master).map(|()| parameter.clone())?,
-            None => Parameter::new(name, master.shape().clone(), master.flatten_all()?, working)?,
+            Some((parameter, _)) => parameter.set(master).map(|()| parameter.clone())?,
+            None => Parameter::dense(
+                name,
+                Slicing::whole(master.dims(), world_size()),
+                &master.to_device(&self.0.device)?,
+                working,
+            )?,
         };
         table.by_name.insert(name.to_owned(), (parameter, kind));
         table.revision += 1;
@@ -182,8 +160,12 @@ impl Params {
     /// The same masters, for a model that computes in f32.
     pub(crate) fn in_f32(&self) -> Result<Self> {
         let twin = Self::unregistered(Precision::F32, self.seed(), self.0.device.clone());
-        for (parameter, kind) in self.with_kinds() {
-            twin.adopt(&parameter.name, &parameter.whole_master()?, DType::F32, kind)?;
+        for (own, kind) in self.with_kinds() {
+            let parameter = match own.home {
+                Home::Dense => Parameter::dense(&own.name, (*own.slicing).clone(), &own.shaped_master()?, DType::F32)?,
+                _ => own,
+            };
+            lock(&twin.0.table).by_name.insert(parameter.name.clone(), (parameter, kind));
         }
         Ok(twin)
     }
@@ -216,11 +198,30 @@ impl Params {
         table.by_name.values().filter(|(_, kind)| *kind == wanted).map(|(parameter, _)| parameter.clone()).collect()
     }
 
-    pub(crate) fn elements(&self) -> usize {
-        self.all().iter().map(|parameter| parameter.master.elem_count()).sum()
+    /// All but those on the servers.
+    pub(crate) fn held(&self) -> impl Iterator<Item = Parameter> + use<> {
+        self.all().into_iter().filter(|parameter| parameter.served().is_none())
     }
 
-    fn find(&self, name: &str) -> Result<Parameter> {
+    pub(crate) fn served(&self) -> Vec<Arc<Served>> {
+        lock(&self.0.table).by_name.values().filter_map(|(parameter, _)| parameter.served().cloned()).collect()
+    }
+
+    /// The names of those that no rank holds whole.
+    pub(crate) fn scattered(&self) -> Vec<String> {
+        self.all().into_iter().filter(Parameter::is_scattered).map(|parameter| parameter.name).collect()
+    }
+
+    /// Of the whole model.
+    pub(crate) fn shapes(&self) -> Shapes {
+        self.all().into_iter().map(|parameter| (parameter.name, parameter.slicing.shape.clone())).collect()
+    }
+
+    pub(crate) fn elements(&self) -> usize {
+        self.shapes().values().map(|shape| shape.iter().product::<usize>()).sum()
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Result<Parameter> {
         let found = lock(&self.0.table).by_name.get(name).map(|(parameter, _)| parameter.clone());
         match found {
             Some(parameter) => Ok(parameter),

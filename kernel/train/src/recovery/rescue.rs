@@ -54,7 +54,7 @@ pub fn rescue(send: &mut dyn FnMut(Vec<u8>)) -> Result<()> {
         packer.add(&Piece::Model { births, trainers: runs.iter().map(|run| run.first_id).collect() })?;
         packer.add_masters(&params)?;
         for run in runs.iter().filter(|run| !run.is_dormant()) {
-            for (name, moment) in run.moments()? {
+            for (name, moment) in run.moments()?.into_iter().filter(|_| params.scattered().is_empty()) {
                 packer.add_values(&moment.flatten_all()?)?;
                 packer.add(&Piece::Moment { name, shape: moment.dims().to_vec() })?;
             }
@@ -86,11 +86,14 @@ impl Packer<'_> {
     }
 
     fn add_masters(&mut self, params: &Params) -> Result<()> {
-        params.with_kinds().into_iter().try_for_each(|(parameter, kind)| {
-            self.add_values(&parameter.master)?;
-            let (shape, working) = (parameter.dims().to_vec(), parameter.working.dtype().as_str().to_owned());
-            self.add(&Piece::Master { name: parameter.name, shape, working, kind })
-        })
+        // One survivor's slices are of no use to the others.
+        params.with_kinds().into_iter().filter(|(parameter, _)| !parameter.is_scattered()).try_for_each(
+            |(parameter, kind)| {
+                self.add_values(&parameter.master)?;
+                let (shape, working) = (parameter.dims().to_vec(), parameter.working.dtype().as_str().to_owned());
+                self.add(&Piece::Master { name: parameter.name, shape, working, kind })
+            },
+        )
     }
 
     fn add_values(&mut self, flat: &Tensor) -> Result<()> {

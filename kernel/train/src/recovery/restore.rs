@@ -10,7 +10,7 @@ use super::rescue::Piece;
 use crate::checkpoint::{Facts, Snapshot, save_once};
 use crate::context::Context;
 use crate::group::Group;
-use crate::params::{Params, Precision, Tensors};
+use crate::params::{Params, Precision, Tensors, in_brief, write_file};
 use crate::trainer::Run;
 use crate::{Result, refuse};
 
@@ -24,6 +24,8 @@ pub struct Restorer {
     model: Option<(Params, bool)>,
     values: Vec<f32>,
     moments: Tensors,
+    /// Whether a checkpoint has given that model what no survivor holds whole.
+    has_slices: bool,
     has_survivor: bool,
     /// What could not be restored.
     losses: Vec<String>,
@@ -61,7 +63,7 @@ impl Restorer {
                 .push(format!("{params:?} has lost its training, because no rank survived and its trainer is gone"));
         }
         for loaded in registry::only_loaded() {
-            if loaded.params.hash()? != loaded.hash {
+            if loaded.params.hash(|_| true)? != loaded.hash {
                 self.losses
                     .push(format!("{:?} is not as it was, because {:?} has changed", loaded.params, loaded.file));
             }
@@ -74,6 +76,7 @@ impl Restorer {
         match piece {
             Piece::Values(values) => self.values.extend(values),
             Piece::Model { births, trainers } => {
+                self.has_slices = false;
                 let trained = registry::runs().into_iter().find(|run| trainers.contains(&run.first_id));
                 let born = || registry::born((*births.get(context.rank()).or(births.first())?)?);
                 let held = trained.map(|run| run.params.clone()).or_else(born);
@@ -100,9 +103,16 @@ impl Restorer {
                 self.restore_trainer(id, &name, *facts)?;
             }
             Piece::End => {
-                if let Some((params, false)) = self.model.take() {
+                let Some((params, is_held)) = self.model.take() else { return Ok(()) };
+                let scattered = in_brief(&params.scattered());
+                if !is_held {
                     let file = put_aside(&params)?;
                     self.losses.push(format!("a Params was not made again; params.load({file:?})? gives its weights"));
+                } else if !scattered.is_empty() && !self.has_slices {
+                    self.losses.push(format!(
+                        "these parameters have their first values again, because no rank held them whole and there is \
+                         no checkpoint to go back to: {scattered}"
+                    ));
                 }
             }
         }
@@ -113,13 +123,17 @@ impl Restorer {
         let (mut moments, step) = (std::mem::take(&mut self.moments), facts.steps);
         let run = registry::runs().into_iter().find(|run| run.first_id == id);
         if facts.is_spread {
-            let why = "its optimizer's state was spread over the old ranks";
+            let (why, weights) = match self.model()?.0.scattered().is_empty() {
+                true => ("its optimizer's state was spread over the old ranks", "weights"),
+                false => ("no one rank held all of its parameters", "whole parameters"),
+            };
             let file = put_aside(&self.model()?.0)?;
             if let Some(run) = run.as_ref().filter(|run| is_the_newest(run) && run.resume_from_own().is_ok()) {
                 let checkpoint = run.counts().0;
+                self.has_slices = true;
                 Context::current().notice(format!(
                     "{name} went back from step {step} to its checkpoint of step {checkpoint}, because {why}. The \
-                     later weights are in {}.",
+                     later {weights} are in {}.",
                     file.display()
                 ));
                 return Ok(());
@@ -127,7 +141,7 @@ impl Restorer {
             // What is left of it would have been kept for some parameters and not for others.
             moments.clear();
             self.losses.push(format!(
-                "{name} has its weights, but a fresh optimizer, because {why} and it has no checkpoint to go back to"
+                "{name} has its {weights}, but a fresh optimizer, because {why} and it has no checkpoint to go back to"
             ));
         }
         if let Some(run) = run {
@@ -137,7 +151,7 @@ impl Restorer {
             Context::current().notice(format!("{name} goes on after step {step}."));
             return Ok(());
         }
-        let snapshot = Snapshot { facts, masters: self.model()?.0.masters()?, moments, owners: Default::default() };
+        let snapshot = Snapshot::of(&self.model()?.0, facts, self.model()?.0.masters()?, moments);
         let folder = world().ask_first(|| save_once(&std::path::absolute(STRAYS)?, &snapshot))?;
         self.losses.push(format!(
             "{name} was not built again; once it is, trainer.resume({folder:?})? goes on after step {step}"
@@ -168,7 +182,9 @@ fn put_aside(params: &Params) -> Result<std::path::PathBuf> {
     world().ask_first(|| {
         let file = std::path::absolute(STRAYS)?.join(format!("{}.safetensors", RunId::random()));
         std::fs::create_dir_all(STRAYS)?;
-        params.save(&file).map(|()| file)
+        let (mut masters, scattered) = (params.masters()?, params.scattered());
+        masters.retain(|name, _| !scattered.contains(name));
+        write_file(&masters, &file).map(|()| file)
     })
 }
 

@@ -7,7 +7,9 @@ mod checkpoints;
 mod collectives;
 mod combinations;
 mod data;
+mod embeddings;
 mod evaluate;
+mod formats;
 mod fused;
 mod fusion;
 mod gpu_kernels;
@@ -23,6 +25,8 @@ mod pretrained;
 mod readers;
 mod recovery;
 mod rewind;
+mod servers;
+mod sharding;
 mod steering;
 mod steps;
 mod streams;
@@ -36,6 +40,7 @@ use rankbook_events::{Action, Event, Order, Progress, Reply, RunId, RunSetup, Sh
 
 use crate::context::{Context, Recorder};
 use crate::prelude::*;
+use crate::tables::{Line, Server};
 
 const DEADLINE: Duration = Duration::from_secs(120);
 
@@ -53,6 +58,13 @@ struct Tape {
 impl Tape {
     fn pick<T>(&self, pick: impl Fn(Event) -> Option<T>) -> Vec<T> {
         self.events.lock().unwrap().iter().cloned().filter_map(pick).collect()
+    }
+
+    /// By step.
+    fn gauge(&self, wanted: &str) -> Vec<f32> {
+        self.pick(
+            |event| if let Event::Gauge { name, value, .. } = event { (name == wanted).then_some(value) } else { None },
+        )
     }
 
     /// Only rank 0 hears the reply.
@@ -121,11 +133,35 @@ impl Recorder for Tape {
 
 /// Runs `job` on each rank, and tells the others when one returns, as the kernel does.
 fn on_ranks<T: Send + 'static>(size: usize, job: impl Fn(&Tape) -> Result<T> + Send + Sync + 'static) -> Vec<T> {
+    with_servers(size, 0, job)
+}
+
+/// A line to a server that lies in this process, with the answer to its last request.
+struct Direct(Arc<Mutex<Server>>, Vec<u8>);
+
+impl Line for Direct {
+    fn send(&mut self, request: &[u8]) -> std::io::Result<()> {
+        self.1 = self.0.lock().unwrap().answer(request);
+        Ok(())
+    }
+
+    fn receive(&mut self) -> std::io::Result<Vec<u8>> {
+        Ok(std::mem::take(&mut self.1))
+    }
+}
+
+fn with_servers<T: Send + 'static>(
+    size: usize,
+    servers: usize,
+    job: impl Fn(&Tape) -> Result<T> + Send + Sync + 'static,
+) -> Vec<T> {
+    let servers: Vec<Arc<Mutex<Server>>> = (0..servers).map(|_| Arc::default()).collect();
     let (memory, job) = (shm::create_memory().unwrap(), Arc::new(job));
     let (sender, results) = channel();
     let start = |rank| {
         let tape = Arc::new(Tape::default());
         let context = Context::new(shm::connect(&memory, rank, size).unwrap(), Device::Cpu, tape.clone());
+        servers.iter().for_each(|server| context.servers.add(Box::new(Direct(server.clone(), Vec::new()))));
         let (own, job, sender) = (context.clone(), job.clone(), sender.clone());
         std::thread::spawn(move || {
             own.install_for_thread();

@@ -10,7 +10,7 @@ use rankbook_events::{GradientRange, Origin, Overflow, RankSet};
 use crate::context::Context;
 use crate::gradients::{Buckets, Slot};
 use crate::group::Group;
-use crate::params::Params;
+use crate::params::{Parameter, Params};
 use crate::{Result, refuse};
 
 /// What one rank knows of a step before the ranks agree.
@@ -72,10 +72,19 @@ impl Readings {
 }
 
 pub(super) fn agree(world: &Group, step: u64, buckets: &Buckets, own: &Readings, wishes: Wishes) -> Result<Agreement> {
-    let squares: f64 = own.squares.iter().sum();
+    let (mut squares, mut of_slices) = (0.0, None);
+    for (slot, own) in buckets.slots.iter().zip(&own.squares) {
+        match slot.parameter.slicing.is_sliced() {
+            // Each of its holders adds a share, so that every element counts once.
+            true => *of_slices.get_or_insert(0.0) += own / slot.sharing.holders.len() as f64,
+            false => squares += own,
+        }
+    }
     // Sums of f32 values cannot overflow in f64, so each sum is finite exactly if all of its terms are.
-    let (sums, wishes) = wishes.pool(world, &[own.means[0], own.faults.iter().sum(), squares])?;
-    let [losses, faults, all_squares] = sums[..] else { unreachable!("three values were summed") };
+    let values = [own.means[0], own.faults.iter().sum(), squares].into_iter().chain(of_slices);
+    let (sums, wishes) = wishes.pool(world, &Vec::from_iter(values))?;
+    let (losses, faults, of_slices) = (sums[0], sums[1], sums.get(3).copied().unwrap_or(0.0));
+    let (all_squares, squares) = (sums[2] + of_slices, squares + of_slices);
 
     let origin = if !losses.is_finite() {
         Some(Origin::Forward)
@@ -94,9 +103,18 @@ pub(super) fn agree(world: &Group, step: u64, buckets: &Buckets, own: &Readings,
 
 /// Fails if the ranks' weights differ. Training would go on with no sign of it, and they would never meet again.
 pub(super) fn check_replicas(world: &Group, params: &Params) -> Result<()> {
-    let checksums = world.gather(&params.hash()?)?;
-    let sides: Vec<_> =
-        RankSet::group(checksums.iter().enumerate()).iter().map(|(ranks, _)| ranks.to_string()).collect();
+    let own = (params.hash(|it| !it.is_scattered())?, params.hashes(Parameter::is_scattered)?);
+    let all = world.gather(&own)?;
+    let mut sides = Vec::from_iter(
+        RankSet::group(all.iter().map(|(whole, _)| whole).enumerate()).iter().map(|it| it.0.to_string()),
+    );
+    for (index, parameter) in params.held().filter(Parameter::is_scattered).enumerate() {
+        let pairs = (0..world.size()).map(|rank| [parameter.slicing.holders(rank)[0], rank]);
+        let unlike = pairs.into_iter().find(|[first, rank]| all[*first].1.get(index) != all[*rank].1.get(index));
+        if let Some(pair) = unlike.filter(|_| sides.len() == 1) {
+            sides = pair.map(|rank| format!("rank {rank}")).to_vec();
+        }
+    }
     if sides.len() > 1 {
         refuse!(
             "the weights differ between {}, so the replicas would part\n\

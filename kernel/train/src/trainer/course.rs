@@ -14,7 +14,7 @@ use super::{Loss, Machinery, Run, Step, StepOutcome, as_scalar};
 use crate::group::Group;
 use crate::params::{Kind, Parameter};
 use crate::stopwatch::{self, Stopwatch};
-use crate::{Result, ambient, mended, refuse};
+use crate::{Result, ambient, lock, mended, refuse};
 
 const CHECKSUM_INTERVAL: u64 = 100;
 /// Half of the least jump that the store calls a bad batch.
@@ -62,6 +62,7 @@ impl Run {
         let Machinery { loss, by_hand, work, .. } = &mut *machinery;
         let (began, stopwatch, _graph) = (Instant::now(), Stopwatch::start(), mended::Graph::recorded(true));
         let scope = self.recording.enter(Some(number));
+        self.claim_tables()?;
         work.timed.clear();
         let mut step = Step::begin(self, work, number);
         let ending = match (by_hand, loss) {
@@ -101,8 +102,10 @@ impl Run {
     }
 
     /// The store compares the ranks', so this needs no collective. It never fails a step.
+    ///
+    /// Tables are left out, since a step's time must not follow their size.
     pub(super) fn record_checksums(&self) {
-        if let Some(Ok(hashes)) = (self.context.world_size() > 1).then(|| self.params.hashes()) {
+        if let Some(Ok(hashes)) = (self.context.world_size() > 1).then(|| self.params.hashes(Parameter::is_plain)) {
             self.recording.for_this_rank(Event::Checksums { step: self.counts().0, hashes });
         }
     }
@@ -232,6 +235,8 @@ impl Step<'_> {
         if outcome.mean_loss.is_finite() {
             self.work.usual_loss = outcome.mean_loss;
         }
+        let gauges = lock(&self.run.context.costs).gauges();
+        events.extend(gauges.into_iter().map(|(name, value)| Event::Gauge { step, name, value }));
         events.into_iter().for_each(|event| recording.for_this_rank(event));
 
         let (from, to, grad_norm) = (self.scale, outcome.next_loss_scale as f32, outcome.grad_norm as f32);

@@ -6,18 +6,24 @@ use std::sync::atomic::Ordering::SeqCst;
 use candle_core::DType;
 use rankbook_events::{Event, RankSet, series};
 
+use super::auc::{Scored, auc, scored};
 use super::{Machinery, Trainer, as_scalar};
 use crate::ambient::{Scope, inference};
 use crate::context::Cause;
-use crate::data::{Batch, Dataset, Feed, Log};
+use crate::data::{Batch, Dataset, Log};
 use crate::group::Group;
 use crate::recovery::journal::{self, Call, Entered};
 use crate::{Result, refuse};
 
 const ROWS_WITH_NO_LOADER: usize = 32;
 
-/// For each name, the sum of value × rows, and the rows.
-type Totals = BTreeMap<String, (f64, u64)>;
+/// By name.
+#[derive(Default, serde::Serialize, serde::Deserialize)]
+struct Totals {
+    /// The sum of value × rows, and the rows.
+    sums: BTreeMap<String, (f64, u64)>,
+    ranked: BTreeMap<String, Vec<Scored>>,
+}
 
 impl Trainer {
     /// The mean of `"loss"` and of each logged value, over every row exactly once.
@@ -55,9 +61,16 @@ impl Trainer {
         let Some(shares) = shares.into_iter().collect::<Option<Vec<_>>>() else {
             return Err(run.context.raise(Cause::Interrupted, "interrupted in trainer.evaluate".to_owned()));
         };
-        let mut totals = Totals::new();
-        shares.into_iter().flatten().for_each(|(name, (sum, rows))| add(&mut totals, name, sum, rows));
-        let means: BTreeMap<_, _> = totals.into_iter().map(|(name, (sum, rows))| (name, sum / rows as f64)).collect();
+        let mut totals = Totals::default();
+        for Totals { sums, ranked } in shares {
+            sums.into_iter().for_each(|(name, (sum, rows))| add(&mut totals, name, sum, rows));
+            ranked.into_iter().for_each(|(name, rows)| totals.ranked.entry(name).or_default().extend(rows));
+        }
+        let mut means: BTreeMap<_, _> =
+            totals.sums.into_iter().map(|(name, (sum, rows))| (name, sum / rows as f64)).collect();
+        for (name, rows) in totals.ranked {
+            means.insert(name.clone(), auc(&name, rows)?);
+        }
         for (name, mean) in &means {
             super::debugger::breaks::observe(&format!("{}{name}", series::EVALUATIONS), *mean);
             run.recording.for_whole_run(Event::Evaluated {
@@ -75,8 +88,8 @@ impl Trainer {
         let Machinery { loss: Some(loss), work, .. } = &mut *machinery else {
             refuse!("trainer.evaluate: a hand-written step has nothing to evaluate; add .loss(move |batch| ...) too");
         };
-        let size = work.feed.as_ref().map_or(ROWS_WITH_NO_LOADER, Feed::rows_per_rank);
-        let (mut totals, step, log) = (Totals::new(), self.steps(), Log::default());
+        let size = work.feed.as_ref().map_or(ROWS_WITH_NO_LOADER, |feed| feed.global_batch().div_ceil(world.size()));
+        let (mut totals, step, log) = (Totals::default(), self.steps(), Log::default());
         let mut take = |start: usize, rows: usize, counts: bool| {
             let _randomness = Scope::enter(false, run.params.seed(), vec![start as u64]);
             let rows = dataset.slice(start, rows);
@@ -87,6 +100,9 @@ impl Trainer {
             values.push((series::LOSS.to_owned(), loss.to_dtype(DType::F64)?.reshape(1)?));
             for (name, mean) in values.into_iter().filter(|_| counts) {
                 add(&mut totals, name, mean.to_vec1::<f64>()?[0] * rows.len() as f64, rows.len() as u64);
+            }
+            for (name, scores, labels) in log.ranked.take().into_iter().filter(|_| counts) {
+                totals.ranked.entry(name.clone()).or_default().extend(scored(&name, &scores, &labels)?);
             }
             Result::<()>::Ok(())
         };
@@ -113,6 +129,6 @@ impl Trainer {
 }
 
 fn add(totals: &mut Totals, name: String, sum: f64, rows: u64) {
-    let total = totals.entry(name).or_default();
+    let total = totals.sums.entry(name).or_default();
     *total = (total.0 + sum, total.1 + rows);
 }

@@ -41,6 +41,11 @@ impl Settings {
         }
     }
 
+    /// The tensors of its optimizer's state. A frozen parameter may have no optimizer.
+    pub(super) fn moments_of(&self, parameter: &str) -> usize {
+        self.group_of(parameter).map_or(0, |group| self.groups[group].rule.moments())
+    }
+
     pub(super) fn target_named(&self, name: &str) -> Result<Target> {
         let names: Vec<_> = self.groups.iter().map(|group| &group.name).collect();
         match names.iter().position(|known| *known == name) {

@@ -1,6 +1,7 @@
 //! The trainer: a cheap handle on one run.
 
 mod agreement;
+mod auc;
 mod builder;
 mod course;
 pub(crate) mod debugger;
@@ -18,6 +19,7 @@ mod stale;
 mod start;
 mod state;
 mod step;
+mod tables;
 mod undo;
 mod update;
 

@@ -1,22 +1,25 @@
 //! The optimizers' state as named tensors, on its way to and from a checkpoint or a recovery.
 //!
 //! A tensor is `NAME/INDEX`. Where each rank has one of its own, that of a rank above 0 is `NAME/INDEX@RANK`.
+//! A slice has no such ending until it is joined with those of its peers.
 
 use std::collections::BTreeMap;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::Tensor;
 
 use super::Run;
+use crate::checkpoint::parts_of;
 use crate::gradients::Reducer;
 use crate::group::Group;
 use crate::params::{Shapes, Tensors, shapes_of};
 use crate::{Result, refuse};
 
 impl Run {
-    /// Views of what this rank holds, in the parameters' shapes.
+    /// Views of what this rank holds, in the shapes of its slices.
     pub(crate) fn moments(&self) -> Result<Tensors> {
-        let (state, mut all, suffix) = (self.state.borrow(), Tensors::new(), self.suffix(self.context.rank()));
+        let (state, mut all) = (self.state.borrow(), Tensors::new());
         for parameter in self.params.all() {
+            let suffix = self.suffix(if parameter.slicing.is_sliced() { 0 } else { self.context.rank() });
             for (index, moment) in state.moments.get(&parameter.name).into_iter().flatten().enumerate() {
                 all.insert(format!("{}/{index}{suffix}", parameter.name), moment.reshape(parameter.dims())?);
             }
@@ -24,17 +27,32 @@ impl Run {
         Ok(all)
     }
 
-    /// What all ranks hold, on rank 0.
+    /// What all ranks hold, whole and on rank 0.
     #[track_caller]
     pub(super) fn gather_moments(&self, world: &Group) -> Result<Tensors> {
-        let mut own = self.moments()?;
-        for (holder, shapes) in world.gather(&shapes_of(&own))?.into_iter().enumerate().skip(1) {
-            for (key, shape) in shapes {
-                let moment = send(world, own.get(&key).filter(|_| holder == world.rank()), &shape, holder)?;
-                own.extend((world.rank() == 0).then_some((key, moment)));
+        let (own, mut all) = (self.moments()?, Tensors::new());
+        let mut holders = BTreeMap::new();
+        for (holder, shapes) in world.gather(&shapes_of(&own))?.into_iter().enumerate().rev() {
+            holders.extend(shapes.into_iter().map(|(key, shape)| (key, (holder, shape))));
+        }
+        let versions = if self.settings.reducer == Reducer::AdaSumDelta { world.size() } else { 1 };
+        for (key, (holder, shape)) in holders {
+            let slicing = self.params.find(parts_of(&key).0)?.slicing;
+            if slicing.is_sliced() {
+                for rank in 0..versions {
+                    let whole = slicing.gather(world, rank, &own[&key], world.rank() == 0)?;
+                    all.extend(whole.map(|whole| (format!("{key}{}", self.suffix(rank)), whole)));
+                }
+            } else {
+                let moment = if holder == 0 {
+                    own.get(&key).cloned()
+                } else {
+                    Some(world.send(own.get(&key), &shape, holder)?)
+                };
+                all.extend(moment.filter(|_| world.rank() == 0).map(|moment| (key, moment)));
             }
         }
-        Ok(own)
+        Ok(all)
     }
 
     /// From rank 0's `all`, which `ranks` ranks wrote, what this rank is to hold.
@@ -46,12 +64,18 @@ impl Run {
         mut all: Tensors,
         ranks: usize,
     ) -> Result<Tensors> {
-        let (owners, mut own, wanted) = (self.owners(), Tensors::new(), self.suffix(world.rank() % ranks.max(1)));
-        for (key, shape) in shapes {
-            let (moment, (name, plain)) = (send(world, all.remove(key).as_ref(), shape, 0)?, parts_of(key));
-            let is_mine = owners.is_empty() || owners.get(name).copied().unwrap_or(0) == world.rank();
-            let best =
-                Some(format!("{plain}{wanted}")).filter(|key| shapes.contains_key(key)).unwrap_or(plain.to_owned());
+        let (owners, mut own) = (self.owners(), Tensors::new());
+        for key in shapes.keys() {
+            let (name, plain) = parts_of(key);
+            let parameter = self.params.find(name)?;
+            if parameter.served().is_some() {
+                continue;
+            }
+            let moment = parameter.slicing.deal(world, all.remove(key).as_ref())?;
+            let is_mine =
+                owners.is_empty() || !parameter.is_plain() || owners.get(name).copied().unwrap_or(0) == world.rank();
+            let wanted = format!("{plain}{}", self.suffix(world.rank() % ranks.max(1)));
+            let best = Some(wanted).filter(|key| shapes.contains_key(key)).unwrap_or(plain.to_owned());
             own.extend((is_mine && *key == best).then(|| (plain.to_owned(), moment)));
         }
         Ok(own)
@@ -59,7 +83,7 @@ impl Run {
 
     /// Fails unless each parameter has all of its optimizer's tensors, or none as before it is first trained.
     pub(super) fn check_moments(&self, shapes: &Shapes) -> Result<()> {
-        let masters = shapes_of(&self.params.masters()?);
+        let masters = self.params.shapes();
         for (key, shape) in shapes {
             let name = parts_of(key).0;
             let Some(master) = masters.get(name) else {
@@ -83,7 +107,7 @@ impl Run {
         for parameter in self.params.all() {
             let found = (0..).map_while(|index| flat.remove(&format!("{}/{index}", parameter.name)));
             let own = found
-                .map(|moment| moment.flatten_all()?.to_device(&self.context.device))
+                .map(|moment| moment.flatten_all()?.to_device(parameter.master.device()))
                 .collect::<Result<Vec<_>>>()?;
             arranged.extend((!own.is_empty()).then_some((parameter.name, own)));
         }
@@ -93,17 +117,4 @@ impl Run {
     fn suffix(&self, rank: usize) -> String {
         if self.settings.reducer == Reducer::AdaSumDelta && rank > 0 { format!("@{rank}") } else { String::new() }
     }
-}
-
-/// The parameter's name, and the key with no rank.
-fn parts_of(key: &str) -> (&str, &str) {
-    let (name, rest) = key.rsplit_once('/').unwrap_or((key, ""));
-    (name, &key[..key.len() - rest.find('@').map_or(0, |at| rest.len() - at)])
-}
-
-/// The holder's tensor, on every rank's host.
-#[track_caller]
-pub(super) fn send(world: &Group, own: Option<&Tensor>, shape: &[usize], holder: usize) -> Result<Tensor> {
-    let own = own.map_or_else(|| Tensor::zeros(shape, DType::F32, &Device::Cpu), |own| own.to_device(&Device::Cpu))?;
-    world.broadcast(&own, holder)
 }

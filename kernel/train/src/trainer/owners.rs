@@ -27,6 +27,7 @@ impl Run {
             return BTreeMap::new();
         }
         let (mut parameters, mut owned) = (self.params.of_kind(Kind::Trained), vec![0; self.context.world_size()]);
+        parameters.retain(Parameter::is_plain);
         parameters.sort_by_key(|parameter| std::cmp::Reverse(parameter.master.elem_count()));
         let give = |parameter: Parameter| {
             let poorest = (0..owned.len()).min_by_key(|&rank| owned[rank]).unwrap_or(0);
@@ -85,7 +86,7 @@ impl Run {
         let owners = self.owners();
         let held: Vec<String> = self.state.borrow().moments.keys().cloned().collect();
         let held_by_rank = if owners.is_empty() { Vec::new() } else { world.gather(&held)? };
-        for Parameter { name, master, .. } in parameters {
+        for Parameter { name, master, .. } in parameters.iter().filter(|it| it.served().is_none()) {
             let (owner, count) =
                 (owners.get(name).copied(), self.settings.groups[self.settings.group_of(name)?].rule.moments());
             let holder = held_by_rank.iter().position(|held| held.contains(name));

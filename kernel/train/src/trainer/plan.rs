@@ -11,7 +11,7 @@ use super::agreement::check_replicas;
 use super::groups::Target;
 use super::{Step, Trainer};
 use crate::Result;
-use crate::gradients::{self, Buckets, Fusion, Tuner};
+use crate::gradients::{self, Buckets, Fusion, Sharing, Tuner};
 use crate::params::{Kind, Parameter};
 
 pub(super) struct Plan {
@@ -56,7 +56,7 @@ impl Step<'_> {
             None => self.plan_afresh(target, loss, revision)?,
             Some(Plan { tuner: Some(tuner), buckets, .. }) if are_empty && tuner.is_ready() => {
                 let order: Vec<_> = buckets.slots.iter().map(|slot| slot.parameter.clone()).collect();
-                let elements: Vec<_> = order.iter().map(|parameter| parameter.master.elem_count()).collect();
+                let elements: Vec<_> = order.iter().map(gradients::bucket_elements).collect();
                 let numbers = tuner.plan(&self.run.context, &self.world.clone().among_buckets(), &elements)?;
                 self.adopt(target, revision, order, &numbers, None)?;
             }
@@ -94,9 +94,14 @@ impl Step<'_> {
             Ok(Place { group: run.settings.group_of(&it.name)?, owner: owners.get(&it.name).copied() })
         };
         let places = order.iter().map(place).collect::<Result<_>>()?;
+        let (reducer, averaged, rank) = (run.settings.reducer, run.settings.adasum_group, run.context.rank());
+        let sharings = order
+            .iter()
+            .map(|it| Sharing::of(&it.name, &it.slicing, reducer, averaged, rank))
+            .collect::<Result<_>>()?;
         // The old buckets go first, so that both are never in memory.
         self.work.plans.remove(&target);
-        let buckets = Rc::new(Buckets::new(order, numbers, &run.context.device)?);
+        let buckets = Rc::new(Buckets::new(order, sharings, numbers, &run.context.device)?);
         let describe = |bucket: &crate::gradients::Bucket| {
             let slots = &buckets.slots[bucket.slots.clone()];
             PlannedBucket {

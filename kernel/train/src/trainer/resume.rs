@@ -7,16 +7,16 @@ use candle_core::{Error, Tensor};
 use rankbook_events::Shaping;
 use serde::{Deserialize, Serialize};
 
-use super::moments::send;
 use super::{Run, Trainer};
-use crate::checkpoint::{self, Facts, Lineage, OptimizerState, Snapshot};
+use crate::checkpoint::{self, Facts, Lineage, OptimizerState, Snapshot, Stored, parts_of, plane_key};
 use crate::group::Group;
-use crate::params::{Shapes, Tensors, in_brief, shapes_of};
+use crate::params::{Params, Shapes, Tensors, in_brief};
 use crate::recovery::journal::{self, Call, Entered};
+use crate::tables::Planes;
 use crate::{Result, refuse};
 
 /// Settings that change no number.
-const HARMLESS: [&str; 4] = ["checkpoints", "fusion", "sharded", "hooks"];
+const HARMLESS: [&str; 5] = ["checkpoints", "fusion", "sharded", "hooks", "full_batch"];
 
 /// A checkpoint without its numbers. Only rank 0 reads the files, so no disk need be shared.
 #[derive(Serialize, Deserialize)]
@@ -32,6 +32,8 @@ pub(super) struct Fetched {
     pub(super) facts: Facts,
     pub(super) masters: Tensors,
     pub(super) moments: BTreeMap<String, Vec<Tensor>>,
+    /// On rank 0, with what is to go to the servers.
+    stored: Option<Stored>,
 }
 
 impl Trainer {
@@ -61,9 +63,16 @@ impl Run {
     pub(super) fn checkpoint(&self) -> Result<()> {
         let Some(saver) = &self.settings.saver else { return Ok(()) };
         let (facts, world) = (self.facts(), Group::world_of(&self.context).on_behalf_of("trainer.step"));
-        let moments =
-            if facts.is_spread && saver.is_integrated() { self.gather_moments(&world) } else { self.moments() }?;
-        saver.save(&self.context, &Snapshot { facts, masters: self.params.masters()?, moments, owners: self.owners() })
+        self.claim_tables()?;
+        self.params.served().iter().try_for_each(|table| table.flush(&world))?;
+        let (masters, moments) = match facts.is_spread && saver.is_integrated() {
+            true => (Params::gather(&world, self.params.held())?, self.gather_moments(&world)?),
+            false => (self.params.masters()?, self.moments()?),
+        };
+        saver.save(
+            &self.context,
+            &Snapshot { owners: self.owners(), ..Snapshot::of(&self.params, facts, masters, moments) },
+        )
     }
 
     /// Goes on from the newest checkpoint that this trainer wrote, or else from the one that it had resumed from.
@@ -86,7 +95,8 @@ impl Run {
     fn resume(&self, dir: &Path, lineage: Option<&Lineage>) -> Result<((u64, u64), Lineage)> {
         let _not_in_the_loss = self.machinery("resume")?;
         let world = Group::world_of(&self.context).on_behalf_of("trainer.resume");
-        let Fetched { folder, facts, masters, moments } = self.fetch(&world, dir, lineage)?;
+        let Fetched { folder, facts, masters, moments, stored } = self.fetch(&world, dir, lineage)?;
+        self.fill_servers(&world, stored.as_ref())?;
         if !self.recording.is_blank() {
             self.begin_new_run(&world)?;
         }
@@ -103,22 +113,49 @@ impl Run {
     /// Rank 0 reads the newest whole checkpoint, and gives each rank its part. Nothing changes.
     #[track_caller]
     pub(super) fn fetch(&self, world: &Group, dir: &Path, lineage: Option<&Lineage>) -> Result<Fetched> {
-        let mut read: Option<Snapshot> = None;
+        let mut stored: Option<Stored> = None;
         let Outline { folder, facts, masters, moments } = world.ask_first(|| {
-            let (folder, snapshot) = checkpoint::read_newest(dir, lineage, &|warning| self.context.notice(warning))?;
-            let Snapshot { facts, masters, moments, .. } = read.insert(snapshot);
-            let (folder, facts) = (folder.display().to_string(), facts.clone());
-            Ok(Outline { folder, facts, masters: shapes_of(masters), moments: shapes_of(moments) })
+            let (folder, read) = checkpoint::read_newest(dir, lineage, &|warning| self.context.notice(warning))?;
+            let (facts, [masters, moments]) = (read.facts.clone(), read.shapes.clone());
+            stored = Some(read);
+            Ok(Outline { folder: folder.display().to_string(), facts, masters, moments })
         })?;
         let unfit = |why: Error| Error::Msg(format!("cannot resume from {folder}: {why}\nThe trainer is unchanged."));
         self.check_fit(&facts, &masters).and_then(|()| self.check_moments(&moments)).map_err(unfit)?;
 
-        let (own_masters, own_moments) = read.map(|read| (read.masters, read.moments)).unwrap_or_default();
-        let share =
-            |(name, shape): (&String, &Vec<usize>)| Ok((name.clone(), send(world, own_masters.get(name), shape, 0)?));
-        let masters = masters.iter().map(share).collect::<Result<Tensors>>()?;
-        let moments = self.arrange_moments(self.scatter_moments(world, &moments, own_moments, facts.ranks)?)?;
-        Ok(Fetched { folder, facts, masters, moments })
+        let mut slices = Tensors::new();
+        for parameter in self.params.held() {
+            let whole = stored.as_mut().map(|stored| stored.take(0, &parameter.name)).transpose()?;
+            slices.insert(parameter.name, parameter.slicing.deal(world, whole.as_ref())?);
+        }
+        let mut wholes = Tensors::new();
+        for key in moments.keys().filter(|key| slices.contains_key(parts_of(key).0)) {
+            wholes.extend(
+                stored.as_mut().map(|stored| stored.take(1, key)).transpose()?.map(|whole| (key.clone(), whole)),
+            );
+        }
+        let moments = self.arrange_moments(self.scatter_moments(world, &moments, wholes, facts.ranks)?)?;
+        Ok(Fetched { folder, facts, masters: slices, moments, stored })
+    }
+
+    /// Only rank 0 has `stored`.
+    #[track_caller]
+    fn fill_servers(&self, world: &Group, stored: Option<&Stored>) -> Result<()> {
+        self.claim_tables()?;
+        self.params.served().iter().try_for_each(|table| {
+            table.overwrite(world, |rows| {
+                let stored = stored.expect("rank 0 has read it");
+                let weights = stored.rows(0, &table.name, rows.clone())?;
+                // A table that had never been trained has no state.
+                let moment = |key: String| match stored.shapes[1].contains_key(&key) {
+                    true => stored.rows(1, &key, rows.clone()),
+                    false => weights.zeros_like(),
+                };
+                let moments =
+                    (1..=self.settings.moments_of(&table.name)).map(|plane| moment(plane_key(&table.name, plane)));
+                Ok(Planes([Ok(weights.clone())].into_iter().chain(moments).collect::<Result<_>>()?))
+            })
+        })
     }
 
     fn check_fit(&self, facts: &Facts, masters: &Shapes) -> Result<()> {

@@ -36,6 +36,7 @@ impl TrainerBuilder {
         }
         let scale = settings.loss_scale.start()?;
         let feed = loader.map(|it| it.feed(context.rank(), context.world_size(), params.seed())).transpose()?;
+        settings.check_tables(&params, feed.as_ref(), context.world_size())?;
         let epoch = feed.as_ref().and_then(Feed::batches_per_epoch).map(|it| it.div_ceil(settings.accumulate));
         settings.saver = checkpoints.map(|checkpoints| checkpoints.saver(epoch)).transpose()?;
         let setup = settings.describe(&context, &params, feed.as_ref());
@@ -176,8 +177,9 @@ fn agree_on_run(
     facts.retain(|(name, _)| !["seed", "rows", "shuffle", "hooks"].contains(&name.as_str()));
     facts.insert(0, ("precision".to_owned(), setup.precision.clone()));
     let all = world.gather(&(facts.clone(), RunId::random(), registry::birth_of(params)))?;
-    for (index, (name, _)) in facts.iter().enumerate() {
-        let sides = RankSet::group(all.iter().map(|(facts, ..)| facts.get(index).map_or("", |it| &it.1)).enumerate());
+    let longest = all.iter().map(|(facts, ..)| facts).max_by_key(|facts| facts.len()).unwrap_or(&facts);
+    for (index, (name, _)) in longest.iter().enumerate() {
+        let sides = RankSet::group(all.iter().map(|(facts, ..)| facts.get(index).map_or("no", |it| &it.1)).enumerate());
         if sides.len() > 1 {
             let sides: String = sides.iter().map(|(ranks, value)| format!("  {ranks}: {value}\n")).collect();
             refuse!(
@@ -188,7 +190,7 @@ fn agree_on_run(
     }
     check_replicas(&world, params)?;
     if let Some(saver) = saver.filter(|_| !is_replaying()) {
-        saver.check_folder(&world)?;
+        saver.check_folder(&world, (!params.served().is_empty()).then_some(&context.servers))?;
     }
     Ok((all[0].1, all.into_iter().map(|(.., birth)| birth).collect()))
 }

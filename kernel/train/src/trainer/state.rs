@@ -50,7 +50,9 @@ impl Run {
             loss_scale: (settings.loss_scale.scaling == Scaling::Dynamic).then_some(state.scale),
             fixed_scale: settings.loss_scale.changed_by_hand(state.scale),
             optimizers: state.optimizers.clone(),
-            is_spread: is_spread && has_moments && self.context.world_size() > 1 || self.is_torn.get(),
+            is_spread: is_spread && has_moments && self.context.world_size() > 1
+                || self.is_torn.get()
+                || !self.params.scattered().is_empty(),
             frozen: self.params.of_kind(Kind::Frozen).into_iter().map(|parameter| parameter.name).collect(),
             settings: self.recording.setup.settings.iter().cloned().collect(),
         }

@@ -16,9 +16,9 @@ use super::undo::Undo;
 use super::{Run, Work, as_scalar, stale};
 use crate::ambient::Scope;
 use crate::data::{Batch, Log};
-use crate::gradients::{self, Buckets, PassKind, Reducer};
+use crate::gradients::{self, Buckets, PassKind, Reducer, Sharing, Slot};
 use crate::group::Group;
-use crate::{Result, refuse, stopwatch};
+use crate::{Result, lock, refuse, stopwatch};
 
 /// Gradients are surveyed at these steps, at a run's first, and at each overflow.
 const SAMPLE_INTERVAL: u64 = 10;
@@ -62,6 +62,7 @@ pub(super) struct Found {
 impl<'a> Step<'a> {
     pub(super) fn begin(run: &'a Run, work: &'a mut Work, number: u64) -> Self {
         let (context, settings) = (&run.context, &run.settings);
+        lock(&context.costs).clear();
         Self {
             run,
             work,
@@ -99,6 +100,7 @@ impl<'a> Step<'a> {
         stopwatch::enter(Phase::Data);
         let (run, log) = (self.run, Log::default());
         let taken = run.state.borrow().batches;
+        self.ambient.set_full_batch(feed.is_full());
         let mut own = || feed.rows(taken + self.rows.len() as u64);
         let (rows, params, rank) = match &mut self.probe {
             None => (own()?, &run.params, run.context.rank()),
@@ -151,7 +153,7 @@ impl<'a> Step<'a> {
         let tuner = self.work.plans.get_mut(&target).and_then(|plan| plan.tuner.as_mut()).filter(|_| is_last);
         let kind = PassKind {
             is_first,
-            reduces: is_last && !self.run.settings.reducer.is_adasum(),
+            reduces: is_last,
             surveyed: (is_last && self.is_sampled).then_some(losses.len() as u64),
             is_timed: tuner.is_some(),
         };
@@ -177,10 +179,11 @@ impl<'a> Step<'a> {
         let (context, reducer) = (&self.run.context, self.run.settings.reducer);
         let (buckets, losses) = self.pending.remove(&target).expect("a backward pass has been made");
         let (scale, passes) = (f64::from(self.scale), losses.len() as f64);
-        buckets.unscale(scale * passes * if reducer == Reducer::Mean { self.world.size() as f64 } else { 1.0 })?;
+        buckets.pool_rows(&self.world.clone().among_buckets())?;
+        buckets.unscale(|ranks| scale * passes * ranks)?;
         if reducer == Reducer::AdaSumGrad {
-            self.adasum(&buckets)?;
-            buckets.unscale(1.0)?;
+            self.adasum(&buckets, &buckets.slots.iter().map(Slot::values).collect::<Result<Vec<_>>>()?)?;
+            buckets.unscale(|_| 1.0)?;
         }
         let means = Tensor::cat(&[vec![self.mean_of(&losses)?], also].concat(), 0)?;
         let own = Readings::take(context, &buckets, &means)?;
@@ -201,10 +204,14 @@ impl<'a> Step<'a> {
         Ok((own.means, agreed))
     }
 
+    /// `tensors` has one for each slot.
     #[track_caller]
-    pub(super) fn adasum(&self, buckets: &Buckets) -> Result<()> {
-        let (world, averaged) = (self.world.clone().among_buckets(), self.run.settings.adasum_group);
-        buckets.buckets.iter().try_for_each(|bucket| gradients::adasum(&world, &buckets.gradients_of(bucket), averaged))
+    pub(super) fn adasum(&self, buckets: &Buckets, tensors: &[Tensor]) -> Result<()> {
+        let world = self.world.clone().among_buckets();
+        buckets.buckets.iter().try_for_each(|bucket| {
+            let Sharing { holders, averaged, .. } = &buckets.slots[bucket.slots.start].sharing;
+            gradients::adasum(&world, &world.among(holders), &tensors[bucket.slots.clone()], *averaged)
+        })
     }
 
     /// The names of the logged values, and the mean of each over the batches.

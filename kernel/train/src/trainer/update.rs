@@ -1,10 +1,16 @@
 //! Applies the optimizers to gradients that the ranks have agreed on.
 
+use candle_core::Tensor;
+
 use super::Step;
 use super::groups::Target;
-use crate::Result;
-use crate::gradients::{Buckets, Reducer};
+use super::undo::Undo;
+use crate::gradients::{Buckets, Reducer, Slot};
+use crate::group::Group;
 use crate::kernels::Weights;
+use crate::optimizer::Rule;
+use crate::tables::{Planes, Undoing, Update};
+use crate::{Result, refuse};
 
 impl Step<'_> {
     #[track_caller]
@@ -12,31 +18,34 @@ impl Step<'_> {
         let (run, places) = (self.run, &self.work.plans[&target].places);
         let (settings, state) = (&run.settings, run.state.borrow());
         let clip = settings.clip_norm.map_or(1.0, |limit| (limit / (grad_norm + 1e-6)).min(1.0)) as f32;
-        let mut olds = Vec::new();
-        for (slot, place) in buckets.slots.iter().zip(places) {
-            let (parameter, moments) =
-                (&slot.parameter, state.moments.get(&slot.parameter.name).map_or(&[][..], Vec::as_slice));
-            self.undo.iter_mut().try_for_each(|undo| undo.keep(parameter, moments))?;
-            if settings.reducer == Reducer::AdaSumDelta {
-                olds.push(parameter.master.copy()?);
-            }
-            if place.owner.is_none_or(|owner| owner == run.context.rank()) {
-                let (master, working, gradient) = (&parameter.master, &parameter.working, &slot.gradient);
-                let (own, earlier) = (&state.optimizers[place.group], self.updates[place.group]);
-                let weights = Weights { shape: parameter.dims(), master, working, gradient, clip };
-                let rule = &settings.groups[place.group].rule;
-                rule.apply(&weights, moments, settings.scheduled_lr(own, earlier), own.updates + earlier + 1)?;
-            }
+        let is_delta = settings.reducer == Reducer::AdaSumDelta && self.world.size() > 1;
+        let olds = buckets.slots.iter().filter(|_| is_delta).map(|slot| slot.parameter.master.copy());
+        let olds = olds.collect::<Result<Vec<_>>>()?;
+        // A server may be lost, so its tables go before any that the ranks could not take back.
+        let (served, held): (Vec<_>, Vec<_>) =
+            buckets.slots.iter().zip(places).partition(|(slot, _)| slot.parameter.served().is_some());
+        for (slot, place) in served.into_iter().chain(held) {
+            let (own, earlier) = (&state.optimizers[place.group], self.updates[place.group]);
+            let (lr, number) = (settings.scheduled_lr(own, earlier), own.updates + earlier + 1);
+            let change = Change {
+                slot,
+                rule: &*settings.groups[place.group].rule,
+                moments: state.moments.get(&slot.parameter.name).map_or(&[], Vec::as_slice),
+                update: Update { lr, number, clip, is_dense: settings.reducer.is_adasum() },
+            };
+            let is_owner = place.owner.is_none_or(|owner| owner == run.context.rank());
+            change.make(&self.world, self.undo.as_mut(), is_owner)?;
         }
         for (group, count) in self.updates.iter_mut().enumerate() {
             *count += u64::from(target.covers(group));
         }
 
-        if settings.reducer == Reducer::AdaSumDelta && self.world.size() > 1 {
-            let slots = || buckets.slots.iter().zip(&olds);
-            slots().try_for_each(|(slot, old)| slot.gradient.slice_set(&(old - &slot.parameter.master)?, 0, 0))?;
-            self.adasum(buckets)?;
-            slots().try_for_each(|(slot, old)| slot.parameter.set(&(old - &slot.gradient)?))?;
+        if is_delta {
+            let slots = || buckets.slots.iter().map(|slot| &slot.parameter).zip(&olds);
+            let deltas = slots().map(|(parameter, old)| (old - &parameter.master)?.to_device(&run.context.device));
+            let deltas = deltas.collect::<Result<Vec<_>>>()?;
+            self.adasum(buckets, &deltas)?;
+            slots().zip(deltas).try_for_each(|((it, old), delta)| it.set(&(old - delta.to_device(old.device())?)?))?;
         }
         let owned = buckets.slots.iter().zip(places).filter_map(|(slot, place)| Some((&slot.parameter, place.owner?)));
         match run.broadcast_owned(owned) {
@@ -45,5 +54,47 @@ impl Step<'_> {
             sent => sent?,
         }
         Ok(())
+    }
+}
+
+/// One parameter's update.
+struct Change<'a> {
+    slot: &'a Slot,
+    rule: &'a dyn Rule,
+    moments: &'a [Tensor],
+    update: Update,
+}
+
+impl Change<'_> {
+    #[track_caller]
+    fn make(self, world: &Group, mut undo: Option<&mut Undo>, is_owner: bool) -> Result<()> {
+        let Self { slot: Slot { parameter, gradient, rows, .. }, rule, moments, update } = self;
+        let Some(rows) = rows.as_ref().map(|rows| rows.borrow()) else {
+            undo.map_or(Ok(()), |undo| undo.keep(parameter, moments))?;
+            let (master, working) = (&parameter.master, &parameter.working);
+            let weights = Weights { shape: parameter.dims(), master, working, gradient, clip: update.clip };
+            return if is_owner { rule.apply(&weights, moments, update.lr, update.number) } else { Ok(()) };
+        };
+        if let Some(table) = parameter.served() {
+            let Some(rule) = rule.portable() else {
+                refuse!("{} is on the servers, which cannot run {rule:?}", table.name)
+            };
+            let undoing = undo.as_mut().map_or(Undoing::Never, |undo| undo.keep_served(table));
+            let kept = table.update(
+                world,
+                &rows,
+                rule,
+                Update { is_dense: update.is_dense || !table.is_sparse, ..update },
+                undoing,
+            )?;
+            undo.into_iter().zip(kept).for_each(|(undo, kept)| undo.rows.push(kept));
+            return Ok(());
+        }
+        let planes = [&parameter.master].into_iter().chain(moments).map(|flat| flat.reshape(parameter.dims()));
+        let planes = Planes(planes.collect::<Result<_>>()?);
+        if let Some(undo) = undo {
+            undo.rows.push(planes.keep(&rows, update)?);
+        }
+        planes.update(rule, &rows, update)
     }
 }

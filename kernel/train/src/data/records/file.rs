@@ -55,7 +55,11 @@ impl DataFile {
     }
 
     pub(super) fn fault(&self, what: impl Display) -> Error {
-        Error::Msg(format!("{}, at byte {}: {what}", self.path.display(), self.piece))
+        Error::Msg(format!("{}: {what}", self.place()))
+    }
+
+    pub(super) fn place(&self) -> String {
+        format!("{}, at byte {}", self.path.display(), self.piece)
     }
 }
 

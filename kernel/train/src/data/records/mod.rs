@@ -5,6 +5,8 @@
 mod arrays;
 mod cifar;
 mod file;
+mod mindrecord;
+mod named;
 mod table;
 mod text;
 mod tfrecord;

@@ -63,6 +63,13 @@ impl Table {
         self
     }
 
+    /// Adds a column of i64, with a value from each of these fields.
+    pub fn integers(mut self, column: &str, fields: impl IntoIterator<Item = impl ToString>) -> Self {
+        let fields: Vec<_> = fields.into_iter().map(|field| field.to_string()).collect();
+        self.picks.push((Column::new(column, DType::I64, &[fields.len()]), fields));
+        self
+    }
+
     /// Adds a column of u32, from a field of whole numbers.
     pub fn labels(mut self, column: &str, field: impl ToString) -> Self {
         self.picks.push((Column::new(column, DType::U32, &[]), vec![field.to_string()]));
@@ -158,20 +165,23 @@ impl Table {
         }
     }
 
-    fn parse(&self, cell: &str, dtype: DType, delimiter: u8) -> Result<[u8; 4], &'static str> {
-        if dtype == DType::U32 {
+    fn parse(&self, cell: &str, dtype: DType, delimiter: u8) -> Result<Vec<u8>, &'static str> {
+        if dtype == DType::I64 {
+            let number = cell.strip_suffix(".0").unwrap_or(cell).parse().or(Err("which is no whole number"))?;
+            return Ok(i64::to_le_bytes(number).into());
+        } else if dtype == DType::U32 {
             let label =
                 cell.strip_suffix(".0").unwrap_or(cell).parse().or(Err("but a label is a whole number from 0"))?;
-            return Ok(u32::to_le_bytes(label));
+            return Ok(u32::to_le_bytes(label).into());
         } else if ["", "?", "na", "n/a", "nan"].iter().any(|absent| cell.eq_ignore_ascii_case(absent)) {
             return self
                 .missing
-                .map(f32::to_le_bytes)
+                .map(|value| value.to_le_bytes().into())
                 .ok_or("which is no number; .missing(value) would stand in for it");
         }
         // A spreadsheet that parts its fields with semicolons writes decimal commas.
         let number = if delimiter == b';' { cell.replace(',', ".").parse() } else { cell.parse() };
-        number.map(f32::to_le_bytes).or(Err("which is no plain number"))
+        number.map(|value| f32::to_le_bytes(value).into()).or(Err("which is no plain number"))
     }
 
     fn fault(&self, position: Option<&csv::Position>, what: impl std::fmt::Display) -> Error {

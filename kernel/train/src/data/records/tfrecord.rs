@@ -6,9 +6,10 @@ use std::path::Path;
 use candle_core::DType;
 use prost::{Message, Oneof};
 
+use super::Records;
 use super::file::{DataFile, in_order};
-use super::{Column, Records, reader};
-use crate::{Result, refuse};
+use super::named::{NextRecord, Record};
+use crate::Result;
 
 #[derive(Clone, PartialEq, Message)]
 struct Example {
@@ -59,27 +60,15 @@ struct Integers {
 impl Records {
     /// The named features, each with the shape of one row, as f32, i64 or u8. A record may hold several rows.
     pub fn tfrecord(paths: impl IntoIterator<Item = impl AsRef<Path>>, features: &[(&str, &[usize])]) -> Result<Self> {
-        if features.is_empty() || features.iter().any(|(_, shape)| shape.contains(&0)) {
-            refuse!("Records::tfrecord: the features are {features:?}, but there must be some, with sizes above 0");
-        }
-        let paths = in_order(paths)?;
-        let mut file = DataFile::open(&paths[0])?;
-        let Some(first) = next_example(&mut file)? else { return Err(file.fault("it is empty")) };
-        let column = |(name, shape): &(&str, &[usize])| Ok(Column::new(name, values(&first, name, &file)?.0, shape));
-        let columns = features.iter().map(column).collect::<Result<Vec<_>>>()?;
-        let wanted = columns.clone();
-        Ok(Self::of_files(columns, paths, move |path| {
-            let (mut file, wanted, mut rows) = (DataFile::open(path)?, wanted.clone(), Vec::new());
-            Ok(reader(move || {
-                while rows.is_empty()
-                    && let Some(example) = next_example(&mut file)?
-                {
-                    rows = rows_of(&example, &wanted, &file)?;
-                    rows.reverse();
-                }
-                Ok(rows.pop())
-            }))
-        }))
+        let open = |path: &Path| {
+            let mut file = DataFile::open(path)?;
+            Ok(Box::new(move |names: &[String]| {
+                let Some(example) = next_example(&mut file)? else { return Ok(None) };
+                let values = names.iter().map(|name| values(&example, name, &file)).collect::<Result<_>>()?;
+                Ok(Some(Record { values, place: file.place() }))
+            }) as NextRecord)
+        };
+        Self::of_named_values("tfrecord", in_order(paths)?, features, open)
     }
 }
 
@@ -110,20 +99,4 @@ fn values(example: &Features, name: &str, file: &DataFile) -> Result<(DType, Vec
                 .fault(format!("a record has no {name:?}; it has {}", crate::params::in_brief(example.by_name.keys()))))
         }
     }
-}
-
-fn rows_of(example: &Features, columns: &[Column], file: &DataFile) -> Result<Vec<Vec<u8>>> {
-    let mut rows: Option<Vec<Vec<u8>>> = None;
-    for column in columns {
-        let (dtype, bytes) = values(example, &column.name, file)?;
-        let rows = rows.get_or_insert_with(|| vec![Vec::new(); (bytes.len() / column.bytes()).max(1)]);
-        if dtype != column.dtype || bytes.len() != rows.len() * column.bytes() {
-            let (found, count) = (dtype.as_str(), bytes.len() / dtype.size_in_bytes());
-            let (Column { name, dtype, shape }, rows) = (column, rows.len());
-            return Err(file
-                .fault(format!("{name:?} has {count} {found}, where {rows} × {} {shape:?} are due", dtype.as_str())));
-        }
-        rows.iter_mut().zip(bytes.chunks(column.bytes())).for_each(|(row, own)| row.extend(own));
-    }
-    Ok(rows.unwrap_or_default())
 }

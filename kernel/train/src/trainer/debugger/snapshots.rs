@@ -131,14 +131,12 @@ impl Run {
     /// As if this rank held all of the optimizers' state, so that all ranks keep the same snapshots.
     pub(super) fn snapshot_bytes(&self) -> usize {
         let elements = |(parameter, kind): (Parameter, Kind)| {
-            let moments =
-                self.settings.group_of(&parameter.name).map_or(0, |it| self.settings.groups[it].rule.moments());
             let copies = match kind {
                 Kind::Frozen => 0,
                 Kind::Buffer => 1,
-                _ => 1 + moments,
+                _ => 1 + self.settings.moments_of(&parameter.name),
             };
-            parameter.master.elem_count() * copies
+            if parameter.served().is_some() { 0 } else { parameter.slicing.most_elements() * copies }
         };
         self.params.with_kinds().into_iter().map(elements).sum::<usize>() * size_of::<f32>()
     }
@@ -151,7 +149,7 @@ impl Run {
         let masters: Vec<_> = masters.map(copied).collect::<Result<_>>()?;
         let mut moments = self.state.borrow().moments.clone();
         moments.retain(|name, _| masters.iter().any(|(parameter, ..)| parameter.name == *name));
-        let moments = copies_on(&moments, &Device::Cpu)?;
+        let moments = copies_on(&moments, |_| Ok(Device::Cpu))?;
         Ok(Snapshot { marks: self.marks(), tensors: Some(Held { masters, moments }) })
     }
 
@@ -162,10 +160,11 @@ impl Run {
         self.machinery("step")?.work.plans.clear();
         self.state.borrow_mut().moments.clear();
         for (parameter, kind, master) in masters {
-            parameter.set(&master.to_device(&self.context.device)?)?;
+            parameter.set(master)?;
             self.params.set_kind(&parameter.name, *kind);
         }
-        self.state.borrow_mut().moments = copies_on(moments, &self.context.device)?;
+        self.state.borrow_mut().moments =
+            copies_on(moments, |name| Ok(self.params.find(name)?.master.device().clone()))?;
         Ok(())
     }
 }
@@ -174,9 +173,13 @@ fn copy_to(tensor: &Tensor, device: &Device) -> Result<Tensor> {
     if tensor.device().same_device(device) { tensor.copy() } else { tensor.to_device(device) }
 }
 
-fn copies_on(moments: &BTreeMap<String, Vec<Tensor>>, device: &Device) -> Result<BTreeMap<String, Vec<Tensor>>> {
-    let copies = |own: &[Tensor]| own.iter().map(|moment| copy_to(moment, device)).collect::<Result<_>>();
-    moments.iter().map(|(name, own)| Ok((name.clone(), copies(own)?))).collect()
+fn copies_on(
+    moments: &BTreeMap<String, Vec<Tensor>>,
+    device_of: impl Fn(&str) -> Result<Device>,
+) -> Result<BTreeMap<String, Vec<Tensor>>> {
+    let copies =
+        |own: &[Tensor], device: Device| own.iter().map(|moment| copy_to(moment, &device)).collect::<Result<_>>();
+    moments.iter().map(|(name, own)| Ok((name.clone(), copies(own, device_of(name)?)?))).collect()
 }
 
 #[cfg(test)]

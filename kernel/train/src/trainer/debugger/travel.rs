@@ -129,8 +129,13 @@ impl Run {
     fn choose_base(&self, world: &Group, to: Moment, made: &[Made]) -> Attempt<Rc<Snapshot>> {
         let timeline = self.timeline.borrow();
         let idle = timeline.before_idle_step.iter().cloned().chain([self.marks()]);
-        let own: Vec<_> =
-            timeline.snapshots.all().chain(idle.map(|marks| Rc::new(Snapshot { marks, tensors: None }))).collect();
+        let served = self.params.served();
+        let own: Vec<_> = timeline
+            .snapshots
+            .all()
+            .filter(|_| served.is_empty())
+            .chain(idle.map(|marks| Rc::new(Snapshot { marks, tensors: None })))
+            .collect();
         let breaches: Vec<u64> =
             made.iter().filter(|it| matches!(it.change, Change::Weights)).map(|it| it.marks.steps).collect();
         let all = world.gather(&(own.iter().map(|it| it.marks.steps).collect::<Vec<_>>(), breaches))?;
@@ -145,6 +150,13 @@ impl Run {
         let in_memory = own.into_iter().filter(|it| is_usable(it.marks.steps)).max_by_key(|it| it.marks.steps);
 
         let reached = in_memory.as_ref().map(|it| it.marks.steps);
+        if let Some(table) = served.first().filter(|_| reached != Some(to.after)) {
+            return Err(Setback::Refused(format!(
+                "{} is on the parameter servers, which keep no snapshots\n\
+                 help: the next step can be inspected, and the last if it overflowed; trainer.resume goes back to a checkpoint",
+                table.name
+            )));
+        }
         let interval = self.settings.saver.as_ref().map_or(0, |saver| saver.interval());
         if reached.is_none_or(|step| to.after - step > interval)
             && let Some(on_disk) = self.read_base(world, |step| Some(step) > reached.max(breach) && step <= to.after)?

@@ -138,6 +138,7 @@ impl Run {
             (self.counts().0 + 1, self.machinery("step")?, mended::Graph::recorded(true));
         let Machinery { loss, by_hand, work, .. } = &mut *machinery;
         let (scope, mut other_loss) = (self.recording.enter(Some(number)), probe.loss.take());
+        self.claim_tables()?;
         let (only, trained) = (probe.only.as_ref().map(|(place, _)| *place), probe.params.of_kind(Kind::Trained));
         let (mut step, mut losses) = (Step::begin(self, work, number).under(probe), Vec::new());
         let mut keep =

@@ -1,0 +1,90 @@
+//! Lines between ranks and parameter servers on other hosts. Their agents carry the bytes over secure links, so that
+//! the runtime only ever sees a local socket.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::channel;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+
+use super::secure::{End, Incoming, Outgoing, Secret, handshake};
+use super::{HEARTBEAT, SILENCE};
+
+const POLL: Duration = Duration::from_millis(10);
+const PIECE_BYTES: usize = 60_000;
+
+/// Listens only until that many ranks have proved the secret.
+pub(super) fn accept(
+    address: IpAddr,
+    ranks: usize,
+    secret: Secret,
+    announce: impl FnOnce(u16),
+) -> Result<Vec<UnixStream>> {
+    let listener = TcpListener::bind((address, 0)).with_context(|| format!("cannot listen for ranks on {address}"))?;
+    listener.set_nonblocking(true)?;
+    announce(listener.local_addr()?.port());
+    let ((arrive, arrivals), mut lines, began) = (channel(), Vec::new(), Instant::now());
+    while lines.len() < ranks {
+        // Each on a thread, so that a stranger who connects and says nothing holds nobody up.
+        while let Ok((socket, _)) = listener.accept() {
+            let arrive = arrive.clone();
+            let greet = move || {
+                let (mut incoming, outgoing) = handshake(socket, secret, End::Kernel)?;
+                // A replayed handshake passes, but can send nothing.
+                incoming.read_exact(&mut [0])?;
+                carry(incoming, outgoing).map(|line| drop(arrive.send(line)))
+            };
+            let _ = std::thread::Builder::new().spawn(greet);
+        }
+        lines.extend(arrivals.recv_timeout(POLL));
+        if began.elapsed() > 4 * SILENCE {
+            bail!("only {} of {ranks} ranks have reached this parameter server, at {address}", lines.len());
+        }
+    }
+    Ok(lines)
+}
+
+pub(super) fn dial(server: SocketAddr, secret: Secret) -> Result<UnixStream> {
+    let line = TcpStream::connect_timeout(&server, SILENCE).and_then(|socket| {
+        let (incoming, mut outgoing) = handshake(socket, secret, End::Agent)?;
+        outgoing.write_all(&[0])?;
+        carry(incoming, outgoing)
+    });
+    line.with_context(|| {
+        format!("cannot reach the parameter server at {server}\nhelp: the hosts must reach each other's ports\ncause")
+    })
+}
+
+/// The socket that it gives closes when the link does, or falls silent.
+fn carry(mut incoming: Incoming, mut outgoing: Outgoing) -> io::Result<UnixStream> {
+    let ((mut reader, theirs), link) = (UnixStream::pair()?, incoming.socket.try_clone()?);
+    let mut writer = reader.try_clone()?;
+    reader.set_read_timeout(Some(HEARTBEAT))?;
+    std::thread::spawn(move || {
+        // A piece begins with its length, and an empty one is a heartbeat.
+        let mut piece = vec![0; 2 + PIECE_BYTES];
+        while let Some(length) = match reader.read(&mut piece[2..]) {
+            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Some(0),
+            read => read.ok().filter(|length| *length > 0),
+        } {
+            piece[..2].copy_from_slice(&(length as u16).to_le_bytes());
+            if outgoing.write_all(&piece[..2 + length]).is_err() {
+                break;
+            }
+        }
+        link.shutdown(Shutdown::Both)
+    });
+    std::thread::spawn(move || {
+        let (mut length, mut piece) = ([0; 2], Vec::new());
+        while incoming.read_exact(&mut length).is_ok() {
+            piece.resize(u16::from_le_bytes(length).into(), 0);
+            if incoming.read_exact(&mut piece).and_then(|()| writer.write_all(&piece)).is_err() {
+                break;
+            }
+        }
+        writer.shutdown(Shutdown::Both)
+    });
+    Ok(theirs)
+}

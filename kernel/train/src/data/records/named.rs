@@ -1,0 +1,62 @@
+//! Files whose records are named lists of values. One record may pack several rows.
+
+use std::path::{Path, PathBuf};
+
+use candle_core::DType;
+
+use super::{Column, Records, reader};
+use crate::{Result, refuse};
+
+pub(super) struct Record {
+    /// For each name, as f32, i64 or u8.
+    pub(super) values: Vec<(DType, Vec<u8>)>,
+    /// For errors.
+    pub(super) place: String,
+}
+
+/// It is given the names that are wanted.
+pub(super) type NextRecord = Box<dyn FnMut(&[String]) -> Result<Option<Record>> + Send>;
+
+impl Records {
+    /// The first record gives the types.
+    pub(super) fn of_named_values(
+        format: &str,
+        paths: Vec<PathBuf>,
+        features: &[(&str, &[usize])],
+        open: fn(&Path) -> Result<NextRecord>,
+    ) -> Result<Self> {
+        if features.is_empty() || features.iter().any(|(_, shape)| shape.contains(&0)) {
+            refuse!("Records::{format}: the features are {features:?}, but there must be some, with sizes above 0");
+        }
+        let names: Vec<String> = features.iter().map(|(name, _)| (*name).to_owned()).collect();
+        let Some(first) = open(&paths[0])?(&names)? else { refuse!("{}, at byte 0: it is empty", paths[0].display()) };
+        let typed = features.iter().zip(first.values);
+        let columns: Vec<_> = typed.map(|((name, shape), (dtype, _))| Column::new(name, dtype, shape)).collect();
+        let wanted = columns.clone();
+        Ok(Self::of_files(columns, paths, move |path| {
+            let (mut next, names, wanted, mut rows) = (open(path)?, names.clone(), wanted.clone(), Vec::new());
+            Ok(reader(move || {
+                if rows.is_empty()
+                    && let Some(record) = next(&names)?
+                {
+                    rows = rows_of(record, &wanted)?;
+                    rows.reverse();
+                }
+                Ok(rows.pop())
+            }))
+        }))
+    }
+}
+
+fn rows_of(Record { values, place }: Record, columns: &[Column]) -> Result<Vec<Vec<u8>>> {
+    let mut rows = vec![Vec::new(); (values[0].1.len() / columns[0].bytes()).max(1)];
+    for (column, (dtype, bytes)) in columns.iter().zip(values) {
+        if dtype != column.dtype || bytes.len() != rows.len() * column.bytes() {
+            let (found, count) = (dtype.as_str(), bytes.len() / dtype.size_in_bytes());
+            let (Column { name, dtype, shape }, rows) = (column, rows.len());
+            refuse!("{place}: {name:?} has {count} {found}, where {rows} × {} {shape:?} are due", dtype.as_str());
+        }
+        rows.iter_mut().zip(bytes.chunks(column.bytes())).for_each(|(row, own)| row.extend(own));
+    }
+    Ok(rows)
+}

@@ -1,0 +1,144 @@
+//! Embedding tables, whole or sliced among the ranks.
+
+mod builder;
+mod lookup;
+
+use std::fmt;
+use std::ops::Range;
+
+use candle_core::{D, DType, Device, Module, Tensor};
+use candle_nn::{Init, VarBuilder};
+
+pub use builder::{EmbeddingBuilder, Slice, Target};
+pub(crate) use lookup::{checked_ids, dense_rows};
+
+use super::wide;
+use crate::context::{rank, world_size};
+use crate::group::{Group, world};
+use crate::params::Parameter;
+use crate::shard::{Cut, batch_cuts, redistribute};
+use crate::{Result, ambient, refuse};
+
+const INIT: Init = Init::Randn { mean: 0.0, stdev: 0.01 };
+
+/// Maps ids of any shape to rows of its `weight`. If it is sliced, every rank must call it, with ids of one shape.
+#[derive(Clone)]
+pub struct Embedding {
+    table: Table,
+    vocabulary: usize,
+    width: usize,
+    dtype: DType,
+    slice: Slice,
+    max_norm: Option<f64>,
+}
+
+#[derive(Clone)]
+enum Table {
+    /// From any `VarBuilder`.
+    Plain(Tensor),
+    Placed(Parameter),
+}
+
+impl Embedding {
+    /// Whole on the device, with a dense gradient. Initial values are normal, with a deviation of 0.01.
+    pub fn new(vocabulary: usize, width: usize, builder: VarBuilder<'_>) -> Result<Self> {
+        check_sizes(vocabulary, width)?;
+        let table = Table::Plain(builder.get_with_hints((vocabulary, width), "weight", INIT)?);
+        Ok(Self { table, vocabulary, width, dtype: builder.dtype(), slice: Slice::Batch, max_norm: None })
+    }
+
+    /// For a large table. By default it is in host memory and whole on each rank, with a sparse gradient.
+    pub fn builder(vocabulary: usize, width: usize) -> EmbeddingBuilder {
+        EmbeddingBuilder::new(vocabulary, width)
+    }
+
+    /// `[ids, columns]` of this rank's slice, with zeros for the rows of others.
+    fn own_rows(&self, ids: &[u32]) -> Result<Tensor> {
+        match &self.table {
+            Table::Plain(weight) => dense_rows(weight, ids, 0..self.vocabulary),
+            Table::Placed(parameter) => lookup::rows_of(parameter, ids, self.dtype),
+        }
+    }
+
+    /// The rows for this rank's ids, from a table whose slices each serve every rank's.
+    fn shared_rows(&self, parameter: &Parameter, own: Vec<u32>, shape: &[usize]) -> Result<Tensor> {
+        let (world, is_full) = (world().for_operation(parameter.name.clone()), ambient::is_full_batch());
+        let ids = if is_full { own } else { world.all_gather(&Tensor::new(own, &Device::Cpu)?)?.to_vec1()? };
+        let turned = |block: Tensor| {
+            let mut from = vec![Cut::WHOLE; block.rank()];
+            from[1] = Cut::by_rank(world.size());
+            redistribute(&world, block, &from, &batch_cuts(from.len(), world.size(), is_full))
+        };
+        match self.slice {
+            Slice::Column => turned(self.own_rows(&ids)?),
+            Slice::Field(_) => {
+                let fields = Cut::by_rank(world.size()).range(shape[1], world.rank());
+                let own: Vec<u32> = ids.chunks(shape[1]).flat_map(|row| &row[fields.clone()]).copied().collect();
+                turned(self.own_rows(&own)?.reshape((ids.len() / shape[1], fields.len(), self.width))?)
+            }
+            _ => sum_over_ranks(&world, &self.own_rows(&ids)?, is_full),
+        }
+    }
+}
+
+impl Module for Embedding {
+    fn forward(&self, ids: &Tensor) -> Result<Tensor> {
+        let own = checked_ids("Embedding", ids, self.vocabulary)?;
+        if let Slice::Field(shapes) = &self.slice {
+            check_fields(shapes, &own, ids.dims())?;
+        }
+        let rows = match &self.table {
+            Table::Placed(it) if it.slicing.is_sliced() && !own.is_empty() => self.shared_rows(it, own, ids.dims())?,
+            _ => self.own_rows(&own)?,
+        };
+        let rows = rows.reshape([ids.dims(), &[self.width]].concat())?;
+        let Some(most) = self.max_norm else { return Ok(rows) };
+        let rows = wide(&rows)?;
+        let norms = rows.sqr()?.sum_keepdim(D::Minus1)?.maximum(most * most)?.sqrt()?;
+        rows.broadcast_div(&(norms / most)?)?.to_dtype(self.dtype)
+    }
+}
+
+impl fmt::Debug for Embedding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Embedding({} × {}, Slice::{:?})", self.vocabulary, self.width, self.slice)
+    }
+}
+
+fn sum_over_ranks(world: &Group, terms: &Tensor, is_full_batch: bool) -> Result<Tensor> {
+    let sum = rankbook_collective::Reduce::Sum;
+    if is_full_batch { world.all_reduce(terms, sum) } else { world.reduce_scatter(terms, sum) }
+}
+
+fn check_sizes(vocabulary: usize, width: usize) -> Result<()> {
+    if vocabulary == 0 || width == 0 {
+        refuse!("Embedding: the sizes are {vocabulary} and {width}, but each must be above 0");
+    } else if vocabulary >= u32::MAX as usize {
+        refuse!("Embedding: the vocabulary is {vocabulary}, but it must be below {}", u32::MAX);
+    }
+    Ok(())
+}
+
+fn check_fields(shapes: &[usize], ids: &[u32], shape: &[usize]) -> Result<()> {
+    let (ranks, fields) = (world_size(), if let [_, fields] = shape { *fields } else { 0 });
+    if fields == 0 || fields % ranks != 0 {
+        refuse!(
+            "Embedding: the ids have the shape {shape:?}, but Slice::Field needs [batch, fields], and the number of \
+             ranks, {ranks}, must divide the fields"
+        );
+    }
+    let rows: Vec<Range<usize>> =
+        shapes.iter().scan(0, |end, rows| Some(std::mem::replace(end, *end + rows)..*end)).collect();
+    for (place, &id) in ids.iter().enumerate() {
+        let (field, holder) = (place % fields, place % fields / (fields / ranks));
+        if !rows[holder].contains(&(id as usize)) {
+            refuse!(
+                "Embedding: on rank {} the id at position {place} is {id}, but with Slice::Field the ids of field \
+                 {field} must lie in the rows of rank {holder}, {:?}",
+                rank(),
+                rows[holder]
+            );
+        }
+    }
+    Ok(())
+}

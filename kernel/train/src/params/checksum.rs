@@ -1,0 +1,56 @@
+//! Hashes of the masters, by which replicas are compared.
+
+use std::hash::Hasher;
+
+use candle_core::Device;
+use twox_hash::XxHash64;
+
+use super::{Parameter, Params};
+use crate::group::world;
+use crate::recovery::journal::{self, Call, Entered};
+use crate::{Result, memory};
+
+impl Params {
+    /// A hash of every name, shape and master bit. It is equal on ranks whose replicas are.
+    ///
+    /// If a parameter is sliced or on the servers, every rank must call it, and the hash depends on the layout.
+    #[track_caller]
+    pub fn checksum(&self) -> Result<u64> {
+        match journal::enter(Call::Checksum) {
+            Entered::Replayed(outcome) => outcome,
+            Entered::Live(call) => call.leave(self.hash_of_all()),
+        }
+    }
+
+    /// Of what this rank holds, as far as `is_wanted` accepts it.
+    pub(crate) fn hash(&self, is_wanted: impl Fn(&Parameter) -> bool) -> Result<u64> {
+        let mut hasher = XxHash64::with_seed(0);
+        for parameter in self.held().filter(is_wanted) {
+            hasher.write(format!("{} {:?}\n", parameter.name, parameter.dims()).as_bytes());
+            memory::read(&parameter.master.to_device(&Device::Cpu)?, |bytes| hasher.write(bytes))?;
+        }
+        Ok(hasher.finish())
+    }
+
+    /// One for each that `is_wanted` accepts.
+    pub(crate) fn hashes(&self, is_wanted: impl Fn(&Parameter) -> bool) -> Result<Vec<(String, u64)>> {
+        let hash =
+            |it: &Parameter| memory::read(&it.master.to_device(&Device::Cpu)?, |bytes| XxHash64::oneshot(0, bytes));
+        self.held().filter(is_wanted).map(|parameter| Ok((parameter.name.clone(), hash(&parameter)?))).collect()
+    }
+
+    #[track_caller]
+    fn hash_of_all(&self) -> Result<u64> {
+        let own = self.hash(|parameter| !parameter.is_scattered())?;
+        if self.scattered().is_empty() {
+            return Ok(own);
+        }
+        let world = world().on_behalf_of("params.checksum");
+        let mut hashes = world.gather(&self.hash(Parameter::is_scattered)?)?;
+        for table in self.served() {
+            table.flush(&world)?;
+            hashes.extend(world.ask_first(|| table.hashes())?);
+        }
+        Ok(XxHash64::oneshot(own, bytemuck::cast_slice(&hashes)))
+    }
+}

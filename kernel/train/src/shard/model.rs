@@ -1,0 +1,86 @@
+use std::fmt;
+use std::ops::Index;
+use std::rc::Rc;
+
+use candle_core::{DType, Device, Tensor};
+use candle_nn::VarBuilder;
+
+use super::plan::Plan;
+use super::trace::Trace;
+use super::{Sharded, Shards};
+use crate::context::{device, world_size};
+use crate::data::{Dataset, Loader};
+use crate::group::world;
+use crate::params::{Params, Storage};
+use crate::{Result, ambient, refuse};
+
+type Forward = Rc<dyn Fn(&Shards) -> Result<Sharded>>;
+
+/// A model whose tensors are cut among the ranks. Clones share its parameters.
+#[derive(Clone)]
+pub struct ShardedModel {
+    loader: Loader,
+    forward: Forward,
+    /// With the columns that it reads.
+    built: Option<(VarBuilder<'static>, Vec<String>)>,
+}
+
+impl ShardedModel {
+    /// `forward` is written for the global batch. The loader's first batch gives the shapes for a plan.
+    pub fn new(loader: &Loader, forward: impl Fn(&Shards) -> Result<Sharded> + 'static) -> Self {
+        Self { loader: loader.clone(), forward: Rc::new(forward), built: None }
+    }
+
+    /// The slices, collectives and bytes of a forward pass on that many ranks, as text. None is started.
+    pub fn plan(&self, ranks: usize) -> Result<String> {
+        let dtype = self.built.as_ref().map_or(DType::F32, |(builder, _)| builder.dtype());
+        Ok(self.foresee(ranks, dtype)?.describe(ranks, dtype))
+    }
+
+    /// Checks every strategy, and makes this rank's slice of each parameter.
+    pub fn build(self, builder: VarBuilder<'static>) -> Result<Self> {
+        let Plan { inputs, parameters, .. } = self.foresee(world_size(), builder.dtype())?;
+        for (name, (slicing, init)) in &parameters {
+            Params::place(&builder, name, slicing, *init, Storage::Dense)?;
+        }
+        Ok(Self { built: Some((builder, inputs)), ..self })
+    }
+
+    /// From this rank's `Batch` or `Dataset`, its rows of the result, or the scalar. Every rank must call it.
+    #[track_caller]
+    pub fn forward<'a>(&'a self, batch: &impl Index<&'a str, Output = Tensor>) -> Result<Tensor> {
+        let Some((builder, inputs)) = &self.built else {
+            refuse!("the sharded model has no parameters yet; add .build(params.builder())?");
+        };
+        let names = std::collections::BTreeSet::from_iter(inputs);
+        let own = names.into_iter().map(|name| (name, batch[name].clone()));
+        let shards = Shards(Rc::new(Trace {
+            ranks: world_size(),
+            dtype: builder.dtype(),
+            is_full_batch: ambient::is_full_batch(),
+            columns: Dataset::new(own)?.for_model(builder.dtype(), &device())?.columns().to_vec(),
+            live: Some((world(), builder.clone())),
+            plan: Default::default(),
+        }));
+        Ok(shards.finish(&(self.forward)(&shards)?)?.expect("the pass has values"))
+    }
+
+    fn foresee(&self, ranks: usize, dtype: DType) -> Result<Plan> {
+        if ranks == 0 {
+            refuse!("plan: the number of ranks is 0, but it must be at least 1");
+        }
+        let mut feed = self.loader.clone().prefetch(0).feed(0, ranks, 0)?;
+        let columns = feed.rows(0)?.data.for_model(dtype, &Device::Cpu)?.columns().to_vec();
+        let trace =
+            Trace { ranks, dtype, is_full_batch: feed.is_full(), columns, live: None, plan: Default::default() };
+        let shards = Shards(Rc::new(trace));
+        shards.finish(&(self.forward)(&shards)?)?;
+        Ok(shards.0.plan.take())
+    }
+}
+
+impl fmt::Debug for ShardedModel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.built.is_some() { "ShardedModel" } else { "ShardedModel(not built)" })
+    }
+}
