@@ -4,7 +4,7 @@ mod commands;
 #[cfg(feature = "kernel")]
 mod runner;
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -29,6 +29,9 @@ enum Command {
     /// Runs a notebook through the kernel and prints its output
     #[cfg(feature = "kernel")]
     Run(commands::run::Args),
+    /// Fetches and builds what a notebook needs, so that its job needs no network
+    #[cfg(feature = "kernel")]
+    Prepare(commands::prepare::Args),
     /// Registers the kernel with Jupyter and builds the rank runtime
     #[cfg(feature = "kernel")]
     Install(commands::install::Args),
@@ -41,6 +44,8 @@ enum Command {
     Watch(commands::watch::Args),
     /// Plays a run back in the dashboard
     Replay(commands::replay::Args),
+    /// Replays a recorded run that has a bad batch and a straggler
+    Demo(commands::demo::Args),
     /// Lists the runs
     Runs(commands::runs::Args),
     /// Sums up a run
@@ -57,21 +62,24 @@ enum Command {
     Prune(commands::tidy::Prune),
     /// Checks this machine, and says how to mend what is missing
     Doctor,
+    /// Prints a shell's completions
+    Completions(commands::completions::Args),
     #[command(hide = true, subcommand)]
     Internal(commands::internal::Role),
 }
 
 /// A mistake in how the program was called.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 struct Usage(String);
 
-impl std::fmt::Display for Usage {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
+/// The job was signalled to end, and can be run again.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Preempted(String);
 
-impl std::error::Error for Usage {}
+/// `EX_TEMPFAIL` of sysexits.h.
+const TRY_AGAIN: u8 = 75;
 
 fn main() -> ExitCode {
     match dispatch(Cli::parse()) {
@@ -83,20 +91,20 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+            // The terminal may be gone.
+            let _ = writeln!(std::io::stderr(), "error: {error:#}");
+            ExitCode::from(if error.is::<Preempted>() { TRY_AGAIN } else { 1 + u8::from(error.is::<Usage>()) })
         }
     }
 }
 
+fn open_store(named: Option<PathBuf>) -> Result<Store> {
+    let path = named.or_else(|| std::env::var_os("RANKBOOK_STORE").filter(|path| !path.is_empty()).map(PathBuf::from));
+    Ok(Store::at(path)?.salvaging_with(vec![std::env::current_exe()?.into(), "internal".into(), "salvage".into()]))
+}
+
 fn dispatch(cli: Cli) -> Result<()> {
-    let store = || -> Result<Store> {
-        let path = cli
-            .store
-            .clone()
-            .or_else(|| std::env::var_os("RANKBOOK_STORE").filter(|path| !path.is_empty()).map(PathBuf::from));
-        Ok(Store::at(path)?.salvaging_with(vec![std::env::current_exe()?.into(), "internal".into(), "salvage".into()]))
-    };
+    let store = || open_store(cli.store.clone());
     match cli.command {
         #[cfg(feature = "kernel")]
         Command::Run(args) => args.run(&store()?),
@@ -104,8 +112,12 @@ fn dispatch(cli: Cli) -> Result<()> {
         Command::Install(args) => args.run(cli.store.as_deref()),
         #[cfg(feature = "kernel")]
         Command::Kernel(args) => args.run(store()?),
+        #[cfg(feature = "kernel")]
+        Command::Prepare(args) => args.run(),
         Command::New(args) => args.run(),
-        Command::Watch(args) => args.run(&store()?),
+        Command::Watch(args) => args.run(cli.store.as_deref(), store),
+        Command::Demo(args) => args.run(),
+        Command::Completions(args) => args.run(),
         Command::Replay(args) => args.run(&store()?),
         Command::Runs(args) => args.run(&store()?),
         Command::Report(args) => args.run(&store()?),

@@ -24,6 +24,8 @@ pub enum Role {
     Salvage {
         folder: PathBuf,
     },
+    /// The far end of `watch --via`.
+    Serve,
 }
 
 impl Role {
@@ -37,6 +39,9 @@ impl Role {
             Self::Agent { kernel_host, addresses } => rankbook_server::agent(&kernel_host, &addresses),
             #[cfg(feature = "kernel")]
             Self::Gpus => rankbook_server::print_visible_gpus(),
+            Self::Serve => {
+                Ok(rankbook_runs::serve_viewer(|path| crate::open_store(path).map_err(|error| format!("{error:#}")))?)
+            }
             Self::Salvage { folder } => Ok(rankbook_runs::salvage(&folder)?),
         }
     }

@@ -1,3 +1,5 @@
+pub mod completions;
+pub mod demo;
 pub mod doctor;
 pub mod export;
 pub mod import;
@@ -7,6 +9,8 @@ pub mod internal;
 #[cfg(feature = "kernel")]
 pub mod kernel;
 pub mod new;
+#[cfg(feature = "kernel")]
+pub mod prepare;
 pub mod replay;
 pub mod report;
 #[cfg(feature = "kernel")]
@@ -17,7 +21,8 @@ pub mod watch;
 
 use std::io::IsTerminal;
 
-use rankbook_tui::Theme;
+use rankbook_runs::Store;
+use rankbook_tui::{Direction, Mode, Theme};
 
 /// The flags of every command that shows the dashboard.
 #[derive(clap::Args)]
@@ -36,6 +41,16 @@ impl Look {
             ));
         }
         Ok(Theme::from_environment(self.ascii))
+    }
+
+    /// With no run it follows the newest.
+    fn show(&self, store: &Store, mode: Mode, run: Option<&str>) -> anyhow::Result<()> {
+        let (theme, (director, directions)) = (self.theme()?, std::sync::mpsc::channel());
+        match run {
+            Some(run) => director.send(Direction::Show(Box::new(store.find(run)?)))?,
+            None => rankbook_tui::follow_newest(store.clone(), director)?,
+        }
+        Ok(rankbook_tui::show(store, mode, theme, &directions)?)
     }
 }
 

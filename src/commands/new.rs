@@ -31,6 +31,8 @@ enum Example {
     Sharding,
     /// Trains Wide & Deep, with sliced tables or a parameter server
     WideDeep,
+    /// A batch job that is safe to requeue
+    Job,
 }
 
 impl Args {
@@ -45,6 +47,7 @@ impl Args {
             Example::Gan => include_str!("../../notebooks/gan.ipynb"),
             Example::Sharding => include_str!("../../notebooks/sharding.ipynb"),
             Example::WideDeep => include_str!("../../notebooks/wide-deep.ipynb"),
+            Example::Job => include_str!("../../notebooks/job.ipynb"),
         };
         let path = self.file.display();
         match File::create_new(&self.file).and_then(|mut file| file.write_all(notebook.as_bytes())) {

@@ -1,8 +1,6 @@
-use std::sync::mpsc::channel;
-
 use anyhow::Result;
 use rankbook_runs::Store;
-use rankbook_tui::{Direction, Mode};
+use rankbook_tui::Mode;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -13,8 +11,6 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, store: &Store) -> Result<()> {
-        let (theme, (director, directions)) = (self.look.theme()?, channel());
-        director.send(Direction::Show(Box::new(store.find(&self.run)?)))?;
-        Ok(rankbook_tui::show(store, Mode::Replay, theme, &directions)?)
+        self.look.show(store, Mode::Replay, Some(&self.run))
     }
 }

@@ -2,7 +2,9 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use rankbook_runs::Store;
+use tokio::signal::unix::{SignalKind, signal};
 
+use crate::Preempted;
 use crate::runner::{Kernel, Notebook, Presenter, Reply};
 
 #[derive(clap::Args)]
@@ -11,6 +13,12 @@ pub struct Args {
     /// Overrides the notebook's `:ranks`
     #[arg(long, value_name = "N", value_parser = super::rank_count())]
     ranks: Option<usize>,
+    /// Gives another value to a `let` or a `const` of the notebook
+    #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
+    param: Vec<(String, String)>,
+    /// When a rank is lost, runs `:recover` and then that cell again, up to N times
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    recover: u32,
     /// Writes the notebook here with its outputs, even if a cell fails
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -27,11 +35,13 @@ pub struct Args {
 impl Args {
     pub fn run(self, store: &Store) -> Result<()> {
         let mut notebook = Notebook::read(&self.notebook)?;
+        self.param.iter().try_for_each(|(name, value)| notebook.set_parameter(name, value))?;
         // Found out now, and not after a night of training.
         self.output.as_deref().map(Notebook::check_writable).transpose()?;
         let mut presenter = Presenter::new(store, self.look.theme().ok().filter(|_| self.watch));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let outcome = runtime.block_on(async {
+            let _outlives_its_terminal = self.watch.then(|| signal(SignalKind::hangup())).transpose()?;
             let mut kernel = Kernel::start(&self.notebook, store, self.ranks).await?;
             let outcome = self.run_cells(&mut notebook, &mut kernel, &mut presenter).await;
             let stopped = kernel.stop(&mut presenter).await;
@@ -43,14 +53,32 @@ impl Args {
     }
 
     async fn run_cells(&self, notebook: &mut Notebook, kernel: &mut Kernel, presenter: &mut Presenter) -> Result<()> {
+        let (mut recoveries, name) = (1..=self.recover, self.notebook.display());
         for (number, mut cell) in (1..).zip(notebook.code_cells()) {
             let code = cell.source();
-            match kernel.execute(&code, presenter, &mut |kind, content| cell.record(kind, content)).await? {
-                Reply::Interrupted => bail!("interrupted in cell {number} of {}", self.notebook.display()),
-                Reply::Failed if !self.allow_errors => bail!("cell {number} of {} failed", self.notebook.display()),
-                Reply::Failed | Reply::Ok => {}
+            let mut record = |kind: &str, content: &_| cell.record(kind, content);
+            let mut reply = kernel.execute(&code, presenter, &mut record).await?;
+            while let Reply::RankLost = reply
+                && let Some(count) = recoveries.next()
+            {
+                presenter.log(&format!("Recovery {count} of at most {}. Cell {number} then runs again.", self.recover));
+                reply = kernel.execute(":recover", presenter, &mut record).await?;
+                if let Reply::Ok = reply {
+                    reply = kernel.execute(&code, presenter, &mut record).await?;
+                }
+            }
+            match reply {
+                Reply::Preempted => return Err(Preempted(format!("preempted in cell {number} of {name}")).into()),
+                Reply::Interrupted => bail!("interrupted in cell {number} of {name}"),
+                Reply::Failed | Reply::RankLost if !self.allow_errors => bail!("cell {number} of {name} failed"),
+                Reply::Failed | Reply::RankLost | Reply::Ok => {}
             }
         }
         Ok(())
     }
+}
+
+fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("it must be NAME=VALUE, as in steps=1000")?;
+    Ok((name.trim().to_owned(), value.to_owned()))
 }

@@ -10,6 +10,7 @@ use jupyter_protocol::{
 };
 use jupyter_zmq_client as zmq;
 use rankbook_runs::Store;
+use rustix::process::{Pid, kill_process};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::{Child, ChildStderr, Command};
@@ -21,8 +22,11 @@ use super::Presenter;
 pub enum Reply {
     Ok,
     Failed,
-    /// The user or the system asked this program to stop.
+    /// It failed because a rank or a parameter server is gone.
+    RankLost,
     Interrupted,
+    /// The system has asked this program to end.
+    Preempted,
 }
 
 pub struct Kernel {
@@ -34,12 +38,14 @@ pub struct Kernel {
     iopub: zmq::ClientIoPubConnection,
     interrupt: Signal,
     terminate: Signal,
+    warning: Signal,
     _sockets: tempfile::TempDir,
 }
 
 impl Kernel {
     /// The kernel works in the notebook's folder, as it does under Jupyter.
     pub async fn start(notebook: &Path, store: &Store, ranks: Option<usize>) -> Result<Self> {
+        let (terminate, warning) = (signal(SignalKind::terminate())?, signal(SignalKind::user_defined1())?);
         let sockets = tempfile::Builder::new().prefix("run-").tempdir_in(rankbook_runs::socket_dir()?)?;
         let connection = json!({
             "transport": "ipc", "ip": sockets.path().join("kernel"), "key": uuid::Uuid::new_v4(),
@@ -93,7 +99,8 @@ impl Kernel {
             control: zmq::create_client_control_connection(&info, &session).await?,
             iopub: zmq::create_client_iopub_connection(&info, "", &session).await?,
             interrupt: signal(SignalKind::interrupt())?,
-            terminate: signal(SignalKind::terminate())?,
+            terminate,
+            warning,
             _sockets: sockets,
         };
         // Output is lost until the subscription has arrived, which only some output can show.
@@ -122,39 +129,49 @@ impl Kernel {
         });
         let id = request.header.msg_id.clone();
         self.shell.send(request).await?;
-        let (mut failed, mut interrupted) = (false, false);
+        let (mut outcome, mut stop) = (Reply::Ok, None);
         loop {
             tokio::select! {
+                // A scheduler signals the kernel too, and this must be known before that has exited.
+                biased;
+                _ = self.terminate.recv() => stop = self.preempt(),
+                _ = self.warning.recv() => stop = self.preempt(),
+                _ = self.interrupt.recv() => {
+                    stop = stop.or(Some(Reply::Interrupted));
+                    self.control.send(InterruptRequest {}.into()).await?;
+                }
                 Ok(message) = self.iopub.read() => {
                     if message.parent_header.as_ref().is_none_or(|parent| parent.msg_id != id) {
                         continue;
                     }
                     let (kind, content) = (message.header.msg_type.as_str(), serde_json::to_value(&message.content)?);
                     if content["execution_state"] == "idle" {
-                        return Ok(if interrupted { Reply::Interrupted } else if failed { Reply::Failed } else { Reply::Ok });
+                        return Ok(stop.unwrap_or(outcome));
+                    } else if kind == "error" {
+                        outcome = if content["ename"] == "RankLost" { Reply::RankLost } else { Reply::Failed };
                     }
-                    failed |= kind == "error";
                     record(kind, &content);
                     presenter.present(kind, content);
                 }
                 // A reply says nothing that the output has not.
                 Ok(_) = self.shell.read() => {}
                 Ok(Some(line)) = self.log.next_line() => presenter.log(&line),
-                _ = self.interrupt.recv() => {
-                    interrupted = true;
-                    self.control.send(InterruptRequest {}.into()).await?;
-                }
-                _ = self.terminate.recv() => {
-                    interrupted = true;
-                    self.control.send(ShutdownRequest { restart: false }.into()).await?;
-                }
-                status = self.process.wait() => bail!("the kernel died ({})", status?),
+                status = self.process.wait() => match stop {
+                    Some(Reply::Preempted) => return Ok(Reply::Preempted),
+                    _ => bail!("the kernel died ({})", status?),
+                },
                 () = sleep(Duration::from_millis(200)) => presenter.catch_up(),
             }
         }
     }
 
-    /// Returns once the kernel has sealed its runs and exited. A signal meanwhile kills it.
+    fn preempt(&self) -> Option<Reply> {
+        let kernel = self.process.id().and_then(|pid| Pid::from_raw(pid as i32));
+        let _ = kernel.map(|kernel| kill_process(kernel, rustix::process::Signal::USR1));
+        Some(Reply::Preempted)
+    }
+
+    /// Returns once the kernel has sealed its runs and exited. An interrupt meanwhile kills it.
     pub async fn stop(mut self, presenter: &mut Presenter) -> Result<()> {
         if self.process.try_wait()?.is_none() {
             let _ = self.control.send(ShutdownRequest { restart: false }.into()).await;
@@ -168,7 +185,6 @@ impl Kernel {
                     status => bail!("the kernel died as it stopped ({status}), so its runs may open as crashed"),
                 },
                 _ = self.interrupt.recv() => self.process.start_kill()?,
-                _ = self.terminate.recv() => self.process.start_kill()?,
                 Ok(_) = self.iopub.read() => {}
             }
         }

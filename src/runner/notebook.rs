@@ -5,8 +5,11 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use rankbook_server::parameters;
 use serde::Serialize;
 use serde_json::{Value, json};
+
+use crate::Usage;
 
 pub struct Notebook(Value);
 
@@ -69,6 +72,25 @@ impl Notebook {
     pub fn code_cells(&mut self) -> impl Iterator<Item = CodeCell<'_>> {
         let cells = self.0["cells"].as_array_mut().into_iter().flatten().filter(|cell| cell["cell_type"] == "code");
         cells.map(|cell| CodeCell { cell, displays: HashMap::new() }).filter(|cell| !cell.source().trim().is_empty())
+    }
+
+    /// Changes the first binding of `name`, in the cells that are tagged `parameters` if there are any.
+    pub fn set_parameter(&mut self, name: &str, value: &str) -> Result<(), Usage> {
+        let is_tagged = |it: &CodeCell<'_>| {
+            it.cell["metadata"]["tags"].as_array().is_some_and(|tags| tags.contains(&json!("parameters")))
+        };
+        let (has_tags, mut names) = (self.code_cells().any(|cell| is_tagged(&cell)), Vec::new());
+        for cell in self.code_cells().filter(|cell| !has_tags || is_tagged(cell)) {
+            if let Some(changed) = parameters::set(&cell.source(), name, value) {
+                cell.cell["source"] = changed.split_inclusive('\n').collect();
+                return Ok(());
+            }
+            names.extend(parameters::names(&cell.source()));
+        }
+        Err(Usage(format!(
+            "the notebook has no parameter {name}; it has [{}]\nhelp: a parameter is a `let` or a `const` at the top level of a cell",
+            names.join(", ")
+        )))
     }
 
     pub fn check_writable(path: &Path) -> Result<()> {

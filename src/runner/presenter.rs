@@ -97,8 +97,12 @@ impl Presenter {
 
     fn wait_for_dashboard(&mut self) {
         if let Some((_, thread)) = self.dashboard.take() {
-            self.dashboard_failure =
-                thread.join().map_or(Some(anyhow!("the dashboard panicked")), |ended| ended.err().map(Into::into));
+            self.dashboard_failure = match thread.join() {
+                // Training goes on without a terminal, and is no failure for that.
+                Ok(Ok(()) | Err(rankbook_tui::Error::Terminal(_))) => None,
+                Ok(Err(error)) => Some(error.into()),
+                Err(_) => Some(anyhow!("the dashboard panicked")),
+            };
         }
         std::mem::take(&mut self.held).iter().for_each(|(kind, content)| self.print(kind, content));
     }

@@ -3,6 +3,8 @@
 //! A kernel is slow to start, so the scenarios that can share one do. The first to need the rank runtime builds it,
 //! in the same cache that `rankbook run` uses.
 
+mod afar;
+mod batch;
 mod cells;
 mod cluster;
 mod command_line;

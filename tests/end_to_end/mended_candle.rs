@@ -22,6 +22,33 @@ fn its_sums_gradients_and_dropout_are_right() {
         ("slope(Tensor::new(&[3_f32, 3.], &device())?, |x| candle_nn::ops::softmax_last_dim(x)?.get(0))?", "[0.25, -0.25]"),
         ("flat(&Tensor::new(f32::MIN, &device())?.to_dtype(DType::F16)?)", "[-65504.0]"),
         ("inference(|| Var::new(1_f32, &device())?.sqr())?.sorted_nodes().len()", "0"),
+        // Output channel c of row b has the gradient 1 + 2b + c, and the two rows hold 1 and 10.
+        (
+            "{ let (x, weights) = (Tensor::new(&[[[1_f32]], [[10.]]], &device())?, Tensor::new(&[[[1_f32], [2.]], [[3.], [4.]]], &device())?);
+               slope(Tensor::ones((2, 1, 1), DType::F32, &device())?, |w| x.conv1d(w, 0, 1, 1, 1)? * &weights)? }",
+            "[31.0, 42.0]",
+        ),
+        (
+            "[false, true].map(|swaps| slope(Tensor::ones((1, 1, 1), DType::F32, &device()).unwrap(), |x| {
+                let mut uses = [x.upsample_nearest1d(2)?.sum_all()?, (x * 5.0)?.sum_all()?];
+                uses.rotate_left(swaps.into());
+                &uses[0] + &uses[1]
+            }).unwrap())",
+            "[[7.0], [7.0]]",
+        ),
+        (
+            "{ let (at, new) = (Tensor::new(&[1_u32], &device())?, Tensor::new(&[9_f32], &device())?);
+               let old = Tensor::zeros(2, DType::F32, &device())?;
+               [slope(old.clone(), |x| x.scatter(&at, &new, 0))?, slope(old, |x| x.scatter_add(&at, &new, 0))?] }",
+            "[[1.0, 0.0], [1.0, 1.0]]",
+        ),
+        (
+            "{ let [a, b] = [Var::new(&[0_f32], &device())?, Var::new(&[0_f32], &device())?];
+               let gradients = (a.as_tensor() + b.as_tensor())?.backward()?;
+               world().all_reduce_in_place(gradients.get(&a).unwrap(), Reduce::Sum)?;
+               [a, b].map(|it| flat(gradients.get(&it).unwrap())) }",
+            "[[2.0], [1.0]]",
+        ),
         // A quarter turn takes (a, b) to (-b, a).
         (
             "{ let (cos, sin) = (Tensor::new(&[[0_f32]], &device())?, Tensor::new(&[[1_f32]], &device())?);

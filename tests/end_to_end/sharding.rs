@@ -40,7 +40,7 @@ fn wide_deep_learns_the_same_in_every_mode_and_reads_hdf5() {
     let (mut kernel, cells) = (shared_kernel(2), cells("wide-deep"));
     kernel.ok(&cells[0]);
     kernel.ok(&cells[1]);
-    assert_has(&kernel.error(&cells[2], "Error"), "adult.data\nhelp: get it from");
+    assert_has(&kernel.error(&cells[2], "Error"), "help: get it from");
     std::fs::write(kernel.sandbox.path("adult.data"), census(6400, "")).unwrap();
     std::fs::write(kernel.sandbox.path("adult.test"), "|1x3 Cross validator\n".to_owned() + &census(101, ".")).unwrap();
     kernel.ok(&cells[2].replace("\ntrain", "\n"));

@@ -42,10 +42,13 @@ pub fn follow_newest(store: Store, directions: Sender<Direction>) -> rankbook_ru
         loop {
             let ids = store.ids().unwrap_or_default();
             // One that cannot be read is tried again, since it may be in the middle of being copied.
-            let new: Vec<_> =
-                ids.difference(&known).filter_map(|id| Some((id.clone(), store.entry(id).ok()?))).collect();
-            known.extend(new.iter().map(|(id, _)| id.clone()));
-            let newest = new.into_iter().map(|(_, entry)| entry).max_by_key(|entry| entry.header.started);
+            let new: Vec<_> = match known.is_empty() {
+                // Through a link that is one question, and not one for each run.
+                true => store.list().unwrap_or_default().runs,
+                false => ids.difference(&known).filter_map(|id| store.entry(id).ok()).collect(),
+            };
+            known.extend(new.iter().map(|entry| entry.header.id.clone()));
+            let newest = new.into_iter().max_by_key(|entry| entry.header.started);
             if let Some(entry) =
                 newest.filter(|entry| shown.as_ref().is_none_or(|shown| shown.header.started < entry.header.started))
                 && directions.send(Direction::Show(Box::new(shown.insert(entry).clone()))).is_err()
@@ -70,6 +73,7 @@ pub fn show(store: &Store, mode: Mode, theme: Theme, directions: &Receiver<Direc
         layout: None,
         news: None,
         is_loading: false,
+        is_link_down: false,
         listing: None,
         listed_at: None,
         compared: Vec::new(),
@@ -122,6 +126,7 @@ struct App<'a> {
     layout: Option<Layout>,
     news: Option<Receiver<rankbook_runs::Result<News>>>,
     is_loading: bool,
+    is_link_down: bool,
     listing: Option<Receiver<rankbook_runs::Result<Listing>>>,
     listed_at: Option<Instant>,
     compared: Vec<Receiver<rankbook_runs::Result<Run>>>,
@@ -150,7 +155,7 @@ impl App<'_> {
         let reply = self.reply.as_ref().and_then(|reply| reply.try_recv().ok());
         self.reply.take_if(|_| reply.is_some());
         if let Some((run, action)) = self.orders.pop_front_if(|_| self.reply.is_none()) {
-            self.reply = Some(feed::ask(self.store, move |store| rankbook_runs::steer(&store.entry(&run)?, &action)));
+            self.reply = Some(feed::ask(self.store, move |store| store.steer(&run, &action)));
         }
         let Some(reply) = reply.map(|reply| reply.unwrap_or_else(|error| Reply::Refused(error.to_string()))) else {
             return false;
@@ -167,6 +172,10 @@ impl App<'_> {
         let mut is_changed = false;
         for news in self.news.iter().flat_map(|news| news.try_iter().take(4096)) {
             (is_changed, self.is_loading) = (true, false);
+            let is_down = matches!(news, Err(rankbook_runs::Error::LinkDown { .. }));
+            if std::mem::replace(&mut self.is_link_down, is_down) {
+                self.dashboard.iter_mut().for_each(|dashboard| dashboard.notice = None);
+            }
             match (news, &mut self.dashboard) {
                 (Ok(News::Whole(run)), Some(dashboard)) => dashboard.show(*run, self.mode),
                 (Ok(News::Whole(run)), None) => self.dashboard = Some(Dashboard::new(*run, self.mode)),
@@ -174,6 +183,7 @@ impl App<'_> {
                 (Ok(News::Update(_)), None) => {}
                 // The picture is worth keeping.
                 (Err(error), Some(dashboard)) => dashboard.notice = Some(error.to_string()),
+                (Err(_), None) if is_down => self.is_loading = true,
                 (Err(error), None) => return Err(error.into()),
             }
         }

@@ -1,8 +1,11 @@
 //! Reads the store on threads of their own, so that keys work while it loads or waits.
 
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::time::Duration;
 
-use rankbook_runs::{Entry, News, Result, State, Store, Stream};
+use rankbook_runs::{Entry, Error, News, Result, State, Store, Stream};
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
 /// The thread ends with the run, or at its next news once the receiver is dropped.
 pub(crate) fn follow(store: Store, entry: Entry) -> Receiver<Result<News>> {
@@ -23,7 +26,16 @@ pub(crate) fn ask<T: Send + 'static>(
 fn read(store: &Store, entry: &Entry, sender: &SyncSender<Result<News>>) -> Result<()> {
     let mut stream = Stream::new(store, entry);
     loop {
-        let mut news = stream.read()?;
+        let mut news = match stream.read() {
+            Err(error @ Error::LinkDown { .. }) => match sender.send(Err(error)) {
+                Ok(()) => {
+                    std::thread::sleep(RETRY_INTERVAL);
+                    continue;
+                }
+                Err(_) => return Ok(()),
+            },
+            news => news?,
+        };
         let goes_on = match &mut news {
             News::Whole(run) => {
                 store.ancestry(run).into_iter().for_each(|parent| run.adopt_steps_of(parent));

@@ -5,8 +5,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
+use rankbook_events::Reply;
 use rankbook_train::context::{Context, overflow_of};
-use rankbook_train::prelude::Result;
+use rankbook_train::prelude::{Result, rank};
 use rankbook_train::recovery::{Restorer, journal, rescue};
 use rankbook_train::steering;
 use rankbook_wire::{Done, FromRank, Replay, Stepped, Task};
@@ -52,6 +53,13 @@ pub(crate) fn work(context: Arc<Context>, link: Arc<Link>, tasks: Receiver<Task>
             Task::Step { count } => attempt(|| step(&link, count)),
             Task::Train { from, until } => attempt(|| steering::train(from, until)),
             Task::Obey(order) => attempt(|| steering::obey(order)),
+            Task::SaveForLater => attempt(|| {
+                let said = steering::save_for_later()?;
+                if rank() == 0 {
+                    link.send(&FromRank::Reply(Reply::Said(said)));
+                }
+                Result::<()>::Ok(())
+            }),
             Task::Regroup => attempt(|| context.communicator.reset()),
             Task::Exit => {
                 link.flush();

@@ -29,6 +29,8 @@ pub use compiler::{BuildFolder, BuildProgress, relay};
 pub use gpus::print_visible as print_visible_gpus;
 pub use launch::agent;
 pub use native::become_rank;
+pub use session::prepare::{Devices, prepare};
+pub use source::parameters;
 
 /// The most ranks that a kernel runs.
 pub const MAX_RANKS: usize = 256;
@@ -42,11 +44,17 @@ pub struct KernelOptions {
 
 /// Runs the kernel until it is shut down. The process must have no other thread yet.
 pub fn run_kernel(options: KernelOptions) -> anyhow::Result<()> {
-    let private = tempfile::Builder::new().prefix("kernel-").tempdir_in(rankbook_runs::socket_dir()?)?;
-    native::prepare_environment(private.path());
+    let private = private_dir()?;
     let signals = std::sync::Arc::new(signals::Signals::default());
     let session = session::Session::new(options.store, options.ranks, private.path(), signals.clone());
     jupyter::serve(&options.connection_file, session, signals)
+}
+
+/// A folder for evcxr's settings and sockets, which the environment then names.
+fn private_dir() -> anyhow::Result<tempfile::TempDir> {
+    let private = tempfile::Builder::new().prefix("kernel-").tempdir_in(rankbook_runs::socket_dir()?)?;
+    native::prepare_environment(private.path());
+    Ok(private)
 }
 
 /// This very binary, even after an upgrade has replaced its file. Ranks and the relay are `rankbook internal …`.

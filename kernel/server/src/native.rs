@@ -7,6 +7,7 @@ use anyhow::{Context, bail};
 
 /// Loads the runtime library and hands this process over to it. It returns only with an error.
 pub fn become_rank(runtime: &Path) -> anyhow::Result<()> {
+    crate::signals::outlast_preemption()?;
     // SAFETY: the kernel built this library from its own sources, and running its code is the purpose.
     let library =
         unsafe { libloading::Library::new(runtime) }.with_context(|| format!("cannot load {}", runtime.display()))?;
@@ -28,10 +29,12 @@ pub(crate) fn prepare_environment(private_dir: &Path) {
     assert_eq!(threads, 1, "the environment can be changed only while there is one thread");
     crate::compiler::users_library_sources();
     let path = crate::compiler::path_with_cargo();
+    let cache = std::env::var_os("RANKBOOK_CACHE").and_then(|cache| std::path::absolute(cache).ok());
     // SAFETY: there is no other thread that could be reading the environment.
     unsafe {
         std::env::set_var("EVCXR_CONFIG_DIR", private_dir);
         std::env::set_var("RUST_SRC_PATH", crate::compiler::library_in(private_dir));
         std::env::set_var("PATH", path);
+        cache.into_iter().for_each(|cache| std::env::set_var("RANKBOOK_CACHE", cache));
     }
 }

@@ -2,10 +2,13 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
+use signal_hook::consts::{SIGTERM, SIGUSR1};
+
 #[derive(Default)]
 pub(crate) struct Signals {
     interrupts: AtomicU32,
     shutdown: AtomicBool,
+    preemption: AtomicBool,
 }
 
 impl Signals {
@@ -15,6 +18,16 @@ impl Signals {
 
     pub(crate) fn shut_down(&self) {
         self.shutdown.store(true, SeqCst);
+    }
+
+    /// A shutdown that waits for the step, and then saves it.
+    pub(crate) fn preempt(&self) {
+        self.preemption.store(true, SeqCst);
+        self.shut_down();
+    }
+
+    pub(crate) fn is_preempted(&self) -> bool {
+        self.preemption.load(SeqCst)
     }
 
     /// An interrupt that came between two cells is for neither.
@@ -38,4 +51,12 @@ impl Signals {
     pub(crate) fn wants_stop(&self) -> bool {
         self.interrupts() > 0 || self.is_shutting_down()
     }
+}
+
+/// A scheduler signals every process of a job. Those that the kernel has started must last until it has saved the model.
+pub(crate) fn outlast_preemption() -> std::io::Result<()> {
+    // A handler, since a signal that is ignored would be so in the programs that cells start too.
+    [SIGTERM, SIGUSR1]
+        .into_iter()
+        .try_for_each(|signal| signal_hook::flag::register(signal, Default::default()).map(drop))
 }

@@ -50,6 +50,14 @@ impl Drop for Scope {
 
 /// Runs `work` with no graph, so that it keeps no activations. Dropout is off, and batch norm uses its running
 /// statistics.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F32, 7);
+/// let model = Mlp::new(&[4, 2], params.builder())?;
+/// assert_eq!(inference(|| model.forward(&rand_normal((1, 4))?))?.dims(), [1, 2]);
+/// # Result::<()>::Ok(())
+/// ```
 pub fn inference<T>(work: impl FnOnce() -> T) -> T {
     struct Mode(bool);
     impl Drop for Mode {

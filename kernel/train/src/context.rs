@@ -117,8 +117,7 @@ impl Context {
     }
 
     pub(crate) fn current() -> Arc<Self> {
-        let context = OF_THREAD.with_borrow(Clone::clone).or_else(|| OF_PROCESS.get().cloned());
-        context.expect("rankbook's functions run only in a cell of its kernel")
+        OF_THREAD.with_borrow(Clone::clone).unwrap_or_else(|| OF_PROCESS.get_or_init(crate::alone::context).clone())
     }
 
     /// While this is set on any rank, training stops after each step.

@@ -3,6 +3,7 @@
 //! Cells see [`prelude`]. The rank's loop, and tests that give each thread a rank, use [`context`],
 //! [`recovery`], [`steering`] and [`tables`].
 
+mod alone;
 mod ambient;
 mod checkpoint;
 pub mod context;

@@ -10,6 +10,16 @@ use serde::{Deserialize, Serialize};
 use crate::{Result, refuse};
 
 /// The factor by which the loss is multiplied before the backward pass, so that small gradients survive in f16.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F32, 7);
+/// let w = params.builder().get(3, "w")?;
+/// let trainer = Trainer::builder(&params).data(Fake::new().loader()?).loss(move |_| (&w - 1.0)?.sqr()?.sum_all());
+/// let trainer = trainer.optimizer(Sgd::new(0.1)).loss_scale(LossScale::dynamic().initial(8.0).growth_interval(1)).build()?;
+/// assert_eq!(trainer.step()?.next_loss_scale, 16.0);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LossScale {
     pub(crate) scaling: Scaling,

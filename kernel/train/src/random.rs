@@ -41,11 +41,23 @@ impl Random {
 /// f32 from 0 and below 1, on this rank's device.
 ///
 /// In a step it depends on the seed, step, batch, rank and order of calls. Elsewhere every rank gets the same.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// assert!(rand_uniform(100)?.max_all()?.to_scalar::<f32>()? < 1.0);
+/// # Result::<()>::Ok(())
+/// ```
 pub fn rand_uniform(shape: impl Into<Shape>) -> Result<Tensor> {
     draw_uniform(shape.into(), &device())
 }
 
 /// Like `rand_uniform`, but with a mean of 0 and a deviation of 1.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// assert_eq!(rand_normal((2, 3))?.dims(), [2, 3]);
+/// # Result::<()>::Ok(())
+/// ```
 pub fn rand_normal(shape: impl Into<Shape>) -> Result<Tensor> {
     let (shape, mut random) = (shape.into(), ambient::next_random());
     Tensor::from_iter((0..shape.elem_count()).map(|_| random.normal()), &device())?.reshape(shape)

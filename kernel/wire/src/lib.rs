@@ -75,6 +75,8 @@ pub enum Task {
         until: u64,
     },
     Obey(Order),
+    /// Checkpoints the newest trainer. Rank 0 says what is kept, as a `Reply`.
+    SaveForLater,
     /// Forgets unfinished collectives.
     Regroup,
     /// Sends what is left of every run, and then ends the process.

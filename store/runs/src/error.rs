@@ -31,7 +31,7 @@ pub enum Error {
 
     #[error(
         "the run {id} is being recorded on {host}, out of reach\n\
-         help: look at it there; or if its kernel is dead, delete {} and it opens as crashed",
+         help: `rankbook watch {id} --via \"ssh {host}\"` follows it; if its kernel is dead, delete {} and it opens as crashed",
         .address_file.display()
     )]
     Elsewhere { id: String, host: String, address_file: PathBuf },
@@ -41,6 +41,9 @@ pub enum Error {
         .path.display()
     )]
     Unsalvageable { path: PathBuf, why: String },
+
+    #[error("the link through `{command}` is down: {why}")]
+    LinkDown { command: String, why: String },
 
     #[error("{0}")]
     Refused(String),

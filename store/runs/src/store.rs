@@ -7,10 +7,14 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use rankbook_events::{Action, Reply};
 
 use crate::error::During;
 use crate::format::Reader;
 use crate::live::{Contact, LiveFolder, Request};
+use crate::remote::{Question, Remote};
 use crate::summary::Summary;
 use crate::{Ending, Error, Header, Result, Run, State, Stream, archive, salvage};
 
@@ -25,10 +29,12 @@ const MAX_ANCESTORS: usize = 100;
 pub struct Store {
     path: PathBuf,
     salvager: Vec<OsString>,
+    /// Set if the store is on another host. Its runs can then be viewed and steered, and no more.
+    pub(crate) remote: Option<Arc<Remote>>,
 }
 
 /// A run, without its series.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Entry {
     pub header: Header,
     pub ending: Ending,
@@ -47,7 +53,21 @@ impl Store {
     /// With no path, the store in the user's data folder. Nothing is created until a run is recorded.
     pub fn at(path: Option<PathBuf>) -> Result<Self> {
         let path = path.or_else(|| Some(dirs::data_dir()?.join("rankbook").join("runs"))).ok_or(Error::NoHome)?;
-        Ok(Self { path: std::path::absolute(&path).during("find", &path)?, salvager: Vec::new() })
+        Ok(Self { path: std::path::absolute(&path).during("find", &path)?, salvager: Vec::new(), remote: None })
+    }
+
+    /// The store of the host on which `command`, such as `ssh HOST`, runs a program. With no path it is the usual one.
+    pub fn via(command: &str, path: Option<&Path>) -> Result<Self> {
+        let (remote, path) = Remote::connect(command, path)?;
+        Ok(Self { path, salvager: Vec::new(), remote: Some(Arc::new(remote)) })
+    }
+
+    /// It waits until the ranks have carried it out.
+    pub fn steer(&self, id: &str, action: &Action) -> Result<Reply> {
+        match &self.remote {
+            Some(remote) => remote.steer(id, action),
+            None => crate::live::steer(&self.entry(id)?, action),
+        }
     }
 
     /// Salvages crashed runs in a child process: this command, with the run's folder added, must call [`salvage`].
@@ -61,6 +81,9 @@ impl Store {
 
     /// The ids in the store, from the names of its files alone.
     pub fn ids(&self) -> Result<BTreeSet<String>> {
+        if let Some(remote) = &self.remote {
+            return remote.ask(&Question::Ids);
+        }
         let entries = match std::fs::read_dir(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(BTreeSet::new()),
             entries => entries.during("list", &self.path)?,
@@ -73,6 +96,9 @@ impl Store {
     }
 
     pub fn list(&self) -> Result<Listing> {
+        if let Some(remote) = &self.remote {
+            return Ok(Listing { runs: remote.ask(&Question::List)?, unreadable: Vec::new() });
+        }
         let mut listing = Listing::default();
         for id in self.ids()? {
             match self.entry(&id) {
@@ -86,6 +112,9 @@ impl Store {
 
     /// Finds a run by its id, `latest`, its name (the newest of that name), the start of its id, or its file's path.
     pub fn find(&self, wanted: &str) -> Result<Entry> {
+        if let Some(remote) = &self.remote {
+            return remote.ask(&Question::Find(wanted.to_owned()));
+        }
         let ids = self.ids()?;
         if ids.contains(wanted) {
             return self.entry(wanted);
@@ -162,6 +191,9 @@ impl Store {
 
     /// Seals the run first if its writer has died.
     pub fn entry(&self, id: &str) -> Result<Entry> {
+        if let Some(remote) = &self.remote {
+            return remote.ask(&Question::Entry(id.to_owned()));
+        }
         let mut entry = self.entry_as_recorded(id)?;
         if let Ok(name) = std::fs::read_to_string(self.path_of(id, NAME)) {
             entry.header.setup.name = name;

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use crate::error::During;
 use crate::format::{Frame, Reader};
 use crate::live::{BLOCKS_FILE, Contact, LiveFolder, Request};
+use crate::remote::Following;
 use crate::series::Blocks;
 use crate::{Entry, Result, Run, State, Store, Update, archive};
 
@@ -25,6 +26,8 @@ pub struct Stream {
     entry: Entry,
     /// `None` until the first news, and after a connection has broken.
     connection: Option<Connection>,
+    /// The same, where the store is on another host.
+    following: Option<Following>,
 }
 
 struct Connection {
@@ -35,11 +38,15 @@ struct Connection {
 
 impl Stream {
     pub fn new(store: &Store, entry: &Entry) -> Self {
-        Self { store: store.clone(), entry: entry.clone(), connection: None }
+        Self { store: store.clone(), entry: entry.clone(), connection: None, following: None }
     }
 
     /// The first news is the whole run so far. For a live run it then waits, and ends with the sealed run.
     pub fn read(&mut self) -> Result<News> {
+        if let Some(remote) = &self.store.remote {
+            let mut following = self.following.take().map_or_else(|| remote.follow(&self.entry), Ok)?;
+            return following.read().inspect(|_| self.following = Some(following));
+        }
         match self.connection.as_mut().map(|connection| connection.next(&self.entry)) {
             Some(Ok(Some(news))) => Ok(news),
             _ => self.catch_up().map(|run| News::Whole(Box::new(run))),
@@ -47,6 +54,10 @@ impl Stream {
     }
 
     pub(crate) fn catch_up(&mut self) -> Result<Run> {
+        if self.store.remote.is_some() {
+            let News::Whole(run) = self.read()? else { unreachable!("the first news is whole") };
+            return Ok(*run);
+        }
         let began = Instant::now();
         while self.entry.ending.state == State::Live {
             if let Some((connection, run)) = Connection::open(&self.entry) {

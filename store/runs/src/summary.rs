@@ -30,6 +30,8 @@ pub enum State {
     Failed,
     /// Its kernel died.
     Crashed,
+    /// Its job was signalled to end.
+    Preempted,
 }
 
 impl fmt::Display for State {

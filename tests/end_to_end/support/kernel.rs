@@ -132,6 +132,7 @@ impl Kernel {
             .stdout
             .lines()
             .skip(1)
+            .filter(|line| !line.starts_with("Training"))
             .map(|line| line.split_whitespace().nth(2).unwrap().parse().unwrap())
             .collect()
     }

@@ -47,8 +47,10 @@ fn exported_name(tree: &ast::UseTree) -> Option<String> {
 /// Its owner is the type that it is implemented for, or else its module.
 fn entry_of(node: &SyntaxNode, module: &str) -> Option<Entry> {
     let text = node.to_string();
-    let docs =
-        text.lines().map_while(|line| line.trim().strip_prefix("///")).map(str::trim).collect::<Vec<_>>().join("\n");
+    let docs = text.lines().map_while(|line| line.trim().strip_prefix("///"));
+    // An example's lines that rustdoc hides are not a part of a cell.
+    let docs = docs.map(|line| line.strip_prefix(' ').unwrap_or(line)).filter(|line| !line.starts_with("# "));
+    let docs = docs.collect::<Vec<_>>().join("\n");
     let entry = |owner: String, name: Option<String>, kind, heading: &str| {
         Some(Entry {
             owner: Some(owner),

@@ -1,4 +1,5 @@
-//! Finds out whether a `:dep` would change the runtime, before anything is built.
+//! What is known of a `:dep` before anything is built: its source, whether it needs the network, and whether it would
+//! change the runtime.
 //!
 //! A crate may turn on a feature of one that the runtime uses, or need a newer version of it. cargo then builds the
 //! runtime again, and cells no longer fit the one that the ranks have loaded.
@@ -12,7 +13,21 @@ use regex::{Captures, Regex};
 
 use super::BuildFolder;
 
+/// Lists the `:dep` lines whose crates `rankbook prepare` has fetched.
+const PREPARED: &str = "prepared";
+
 impl BuildFolder {
+    pub(super) fn note_prepared(&self, lines: &[String]) -> std::io::Result<()> {
+        let new: String = lines.iter().filter(|line| !self.is_prepared(line)).map(|line| format!("{line}\n")).collect();
+        let mut file = fs::File::options().create(true).append(true).open(self.path().with_file_name(PREPARED))?;
+        std::io::Write::write_all(&mut file, new.as_bytes())
+    }
+
+    /// cargo would ask the registry even about crates that it has, unless it is told not to.
+    pub(super) fn is_prepared(&self, line: &str) -> bool {
+        fs::read_to_string(self.path().with_file_name(PREPARED)).is_ok_and(|all| all.lines().any(|known| known == line))
+    }
+
     /// A `:dep` on the reader of HDF5 gets the path of its embedded source. Any other code stays as it is.
     pub(super) fn with_own_crate(&self, code: &str) -> String {
         match code.strip_prefix(":dep").map(str::trim) {
@@ -40,6 +55,7 @@ impl BuildFolder {
         let entries: String = crates.iter().map(|(name, source)| format!("{name} = {source}\n")).collect();
         fs::write(self.cell_dir().join("Cargo.toml"), self.cell_manifest() + &entries)?;
         let mut cargo = self.cargo("tree");
+        cargo.args(lines.iter().all(|line| self.is_prepared(line)).then_some("--offline"));
         let output = cargo.args(["--edges=no-dev", "--prefix=depth", "--no-dedupe", "--format= {p} {f}"]).output()?;
         if !output.status.success() {
             bail!("{}", String::from_utf8_lossy(&output.stderr).trim());

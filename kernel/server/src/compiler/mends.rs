@@ -84,6 +84,12 @@ pub(super) const MENDS: &[Mend] = &[
         "*sum_grad = sum_grad.index_add(&indexes, &grad, *dim)?;",
         "*sum_grad = sum_grad.contiguous()?.in_f32(|sum| sum.index_add(&indexes, &grad.to_dtype(sum.dtype())?, *dim))?;",
     ),
+    mend(BACKPROP, ".conv1d(&grad.transpose(0, 1)?,", ".conv1d(&grad.transpose(0, 1)?.contiguous()?,"),
+    Mend { is_everywhere: true, ..mend(BACKPROP, "*sum_grad = conv_sum;", "*sum_grad = sum_grad.add(&conv_sum)?;") },
+    // Each of these two has the other's gradient.
+    mend(BACKPROP, "Op::Scatter(init, indexes, src, dim) => {", "Op::ScatterAdd(init, indexes, src, dim)  => {"),
+    mend(BACKPROP, "Op::ScatterAdd(init, indexes, src, dim) => {", "Op::Scatter(init, indexes, src, dim) => {"),
+    mend(BACKPROP, "mask.scatter(indexes, &mask.zeros_like()?,", "mask.scatter(indexes, &src.zeros_like()?,"),
     mend(BACKPROP, "(grad * avg)?", "(grad / (avg * (kernel_size.0 * kernel_size.1) as f64)?)?"),
     mend(BACKPROP, "let relu_grad = arg.ge(", "let relu_grad = arg.gt("),
     mend(BACKPROP, "let cube = arg.powf(3.)?;", "let arg = &arg.clamp(-10f64, 10f64)?; @@"),
@@ -133,11 +139,13 @@ pub static GELU_SLOPE: std::sync::OnceLock<fn(&Tensor, &Tensor) -> Result<Tensor
     ),
     // A gradient that nothing needs, such as the data's, is not computed.
     mend(BACKPROP, "Op::Matmul(lhs, rhs) => {", ONLY_THE_NEEDED),
-    // A node's first gradient is kept as it is, and not added to zeros.
+    // A node's first gradient is kept as it is, and not added to zeros. A variable's is the user's to change, so it
+    // must share no storage.
     mend(
         BACKPROP,
         "let grad = tensor.zeros_like()?;",
-        "let grad = Tensor::zeros((), tensor.dtype(), tensor.device())?.broadcast_as(tensor.shape())?; BLANK.set(Some(grad.id()));",
+        "let grad = Tensor::zeros((), tensor.dtype(), tensor.device())?.broadcast_as(tensor.shape())?;
+        BLANK.set(Some(grad.id()).filter(|_| !tensor.is_variable()));",
     ),
     mend(
         BACKPROP,

@@ -120,6 +120,10 @@ impl Compiler {
         self.ready.as_ref().is_some_and(|ready| !ready.toolchain.is_unchanged())
     }
 
+    pub(crate) fn note_prepared(&self, lines: &[String]) -> std::io::Result<()> {
+        self.ready.as_ref().map_or(Ok(()), |ready| ready.note_prepared(lines))
+    }
+
     /// Whether these `:dep` lines would build the runtime otherwise than `before` do.
     pub(crate) fn changes_the_runtime(&self, before: &[String], after: &[String]) -> anyhow::Result<bool> {
         self.ready.as_ref().map_or(Ok(true), |ready| ready.runtime_differs(before, after))

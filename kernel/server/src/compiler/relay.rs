@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 /// The child's whole life. It ends when evcxr or the kernel does.
 pub fn relay(socket: &Path) -> io::Result<()> {
+    crate::signals::outlast_preemption()?;
     let kernel = UnixStream::connect(socket)?;
     let mut answers = BufReader::new(&kernel).lines();
     for request in io::stdin().lines() {

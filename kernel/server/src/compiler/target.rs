@@ -21,6 +21,17 @@ impl Target {
         Ok(Self::Cuda { toolkit, capability })
     }
 
+    /// A login node has the toolkit, and perhaps no GPU.
+    pub(crate) fn for_cuda(capability: Option<u32>) -> Result<Self> {
+        match (capability, gpus::visible().unwrap_or_default()) {
+            (Some(capability), _) => Ok(Self::Cuda { toolkit: Toolkit::find()?, capability }),
+            (None, gpus) if gpus.is_empty() => anyhow::bail!(
+                "this host has no GPU to build for\nhelp: give the compute capability of the job's, as in --cuda=90 for an H100"
+            ),
+            (None, gpus) => Self::for_gpus(gpus.iter()),
+        }
+    }
+
     /// What ranks on this host will most likely need.
     pub(crate) fn of_this_host() -> Self {
         Self::for_gpus(gpus::visible().unwrap_or_default().iter()).unwrap_or(Self::Cpu)

@@ -80,7 +80,14 @@ fn work(
     is_warm.upgrade().inspect(|is_warm| is_warm.store(true, SeqCst));
     let _ = events.send(Event::Ready(folder.clone()));
 
+    let mut is_kept_offline = false;
     for request in requests {
+        if let Request::Evaluate(line) = &request
+            && line.starts_with(":dep")
+            && std::mem::replace(&mut is_kept_offline, folder.is_prepared(line)) | is_kept_offline
+        {
+            let _ = evcxr.execute(if is_kept_offline { ":offline 1" } else { ":offline 0" });
+        }
         let result = match request {
             Request::Evaluate(code) => evcxr.execute(&folder.with_own_crate(&code)),
             Request::Check(code) => evcxr.check(&code).and_then(|mut found| {

@@ -62,6 +62,9 @@ impl Executor {
             }
             last = Some(request);
         }
+        if self.signals.is_preempted() {
+            self.session.save_for_later();
+        }
     }
 
     /// A display is updated by its id, so any request will do as the update's parent.

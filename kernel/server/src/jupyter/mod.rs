@@ -79,6 +79,7 @@ async fn run(info: ConnectionInfo, session: Session, signals: Arc<Signals>) -> R
     let ((outbox, mut outgoing), board) = (mpsc::channel(64), Arc::new(Board::default()));
     let mut cells = Some(execution::start(session, signals.clone(), board.clone(), outbox));
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut warning = signal(SignalKind::user_defined1())?;
     let (parent, mut second) = (watched_parent(), tokio::time::interval(Duration::from_secs(1)));
     // A failed send means that its client has gone, which is no reason to stop.
     loop {
@@ -102,7 +103,11 @@ async fn run(info: ConnectionInfo, session: Session, signals: Arc<Signals>) -> R
             },
             _ = iopub.recv_subscription() => {}
             _ = interrupt.recv() => signals.interrupt(),
-            _ = terminate.recv() => signals.shut_down(),
+            _ = warning.recv() => signals.preempt(),
+            _ = terminate.recv() => match board.unanswered_cells.load(SeqCst) > 0 || board.is_training.load(SeqCst) {
+                true => signals.preempt(),
+                false => signals.shut_down(),
+            },
             _ = second.tick() => if parent.is_some_and(|parent| parent != std::os::unix::process::parent_id()) {
                 signals.shut_down();
             },

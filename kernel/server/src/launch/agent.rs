@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use rankbook_runs::host_name;
 use rankbook_wire::{self as wire, Task, ToRank};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT};
 
 use super::secure::{End, Incoming, Outgoing, Secret, handshake};
 use super::{FromAgent, HEARTBEAT, Hello, SECRET_VARIABLE, ToAgent, VERSION, lines};
@@ -46,9 +46,9 @@ fn serve(kernel_host: &str, addresses: &[SocketAddr]) -> Result<()> {
             && outgoing.send(&message).is_ok()
         {}
     });
-    // A launcher ends its job with a signal. Closing the link makes that a way out through the destructors.
-    let (mut signals, socket) =
-        (signal_hook::iterator::Signals::new([SIGTERM, SIGINT, SIGHUP])?, incoming.socket.try_clone()?);
+    crate::signals::outlast_preemption()?;
+    // Closing the link makes any other signal a way out through the destructors.
+    let (mut signals, socket) = (signal_hook::iterator::Signals::new([SIGINT, SIGHUP])?, incoming.socket.try_clone()?);
     std::thread::spawn(move || signals.forever().next().map(|_| socket.shutdown(std::net::Shutdown::Both)));
 
     let folder = tempfile::Builder::new()

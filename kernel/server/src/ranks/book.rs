@@ -42,6 +42,7 @@ struct OpenRun {
     ended_on: BTreeSet<usize>,
     failing_on: BTreeSet<usize>,
     first_loss: Option<String>,
+    preemption: Option<String>,
     warned: bool,
 }
 
@@ -116,6 +117,12 @@ impl Book {
         self.seal_the_ended();
     }
 
+    pub(super) fn note_preemption(&mut self, reason: String) {
+        if let Some(run) = self.active.and_then(|run| self.runs.get_mut(&run)) {
+            run.preemption = Some(reason);
+        }
+    }
+
     pub(super) fn note_lost_server(&mut self, reason: &str) {
         self.runs.values_mut().for_each(|run| _ = run.first_loss.get_or_insert_with(|| reason.to_owned()));
     }
@@ -167,13 +174,18 @@ impl Book {
 
     fn seal_the_ended(&mut self) {
         let over = self.runs.extract_if(.., |_, run| run.ended_on.union(&self.exited).count() == self.ranks);
-        for (id, OpenRun { writer, failing_on, first_loss, .. }) in over {
+        for (id, OpenRun { writer, failing_on, first_loss, preemption, .. }) in over {
             let Some(writer) = writer else { continue };
             let failing: RankSet = failing_on.into_iter().collect();
             let reason =
                 first_loss.or_else(|| (!failing.is_empty()).then(|| format!("its last step failed on {failing}")));
             self.ended.push((id, writer.run().clone()));
-            if let Err(error) = writer.seal(if reason.is_some() { State::Failed } else { State::Finished }, reason) {
+            let state = match (&preemption, &reason) {
+                (Some(_), _) => State::Preempted,
+                (None, Some(_)) => State::Failed,
+                (None, None) => State::Finished,
+            };
+            if let Err(error) = writer.seal(state, preemption.or(reason)) {
                 let _ = self.notices.send(warning(format!(
                     "{error}\nThe run is not sealed. Once there is room it opens as crashed, with what reached the disk."
                 )));

@@ -161,6 +161,11 @@ impl Ranks {
         self.recorder.tell(move |book| book.cell = cell);
     }
 
+    /// The run that was last at work is sealed as preempted, for this reason.
+    pub(crate) fn note_preemption(&self, reason: String) {
+        self.recorder.inlet().note_preemption(reason);
+    }
+
     /// Runs a task on every living rank.
     pub(crate) fn run(&mut self, task: Task, signals: &Signals, show: Sink<'_>) -> Outcome {
         self.run_each(|_| task.clone(), None, signals, show)

@@ -300,7 +300,9 @@ impl Supervision<'_> {
         let working = self.working().collect::<Vec<_>>().into_iter();
         // A rank that only waits for another is released when that one is killed, and keeps its model.
         let stuck = working.clone().filter(|&rank| !self.waits.is_waiting(rank));
-        if overdue && signals.is_shutting_down() {
+        if signals.is_preempted() {
+            // A step may be long, and the scheduler has its own limit.
+        } else if overdue && signals.is_shutting_down() {
             self.outcome.killed_on_request = true;
             working.for_each(|rank| self.kill(rank));
         } else if self.stuck_named && signals.interrupts() > 1 {

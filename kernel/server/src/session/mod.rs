@@ -5,6 +5,8 @@ mod code;
 mod commands;
 mod failure;
 mod journal;
+mod preemption;
+pub(crate) mod prepare;
 mod recover;
 mod shell;
 mod start;

@@ -6,6 +6,7 @@ mod command;
 mod completeness;
 mod diagnostics;
 mod history;
+pub mod parameters;
 mod rewrite;
 mod steering;
 

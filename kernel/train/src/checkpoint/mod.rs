@@ -16,7 +16,7 @@ pub(crate) use folder::{Seal, write_sealed};
 pub(crate) use lineage::Lineage;
 pub(crate) use saver::{Saver, save_once};
 use serde::{Deserialize, Serialize};
-pub(crate) use shelf::{of_lineage, read_newest};
+pub(crate) use shelf::{has_any, of_lineage, read_newest};
 
 pub(crate) use tensors::{Stored, parts_of, plane_key, server_file};
 
@@ -26,6 +26,20 @@ use crate::shard::Slicing;
 use crate::tables::Served;
 
 /// Where and how often a trainer saves its state.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// # let folder = tempfile::tempdir()?;
+/// # let dir = folder.path();
+/// let params = Params::new(Precision::F32, 7);
+/// let w = params.builder().get(3, "w")?;
+/// let trainer = Trainer::builder(&params).data(Fake::new().loader()?).loss(move |_| (&w - 1.0)?.sqr()?.sum_all());
+/// let trainer = trainer.optimizer(Sgd::new(0.1)).checkpoints(Checkpoints::new(dir).every(4).keep(2)).build()?;
+/// trainer.run(10)?;
+/// assert!(trainer.resume_if_any(dir)?);
+/// assert_eq!(trainer.steps(), 8);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Checkpoints {

@@ -23,6 +23,15 @@ pub(crate) fn of_lineage(dir: &Path, lineage: &Lineage) -> Vec<(u64, PathBuf)> {
     own.filter_map(|folder| Some((numbers_of(&folder)?.1, folder))).collect()
 }
 
+/// Whether a save has been finished there. A folder that cannot be read must not pass for an empty one.
+pub(crate) fn has_any(dir: &Path) -> Result<bool> {
+    match list(dir) {
+        Ok(all) => Ok(folder::has_manifest(dir) || all.iter().any(|(_, folder)| folder::has_manifest(folder))),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+        Err(error) => refuse!("cannot read checkpoints in {}: {error}", dir.display()),
+    }
+}
+
 /// The newest first.
 fn list(dir: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
     let numbered = |path: PathBuf| Some((numbers_of(&path)?.0, path));

@@ -9,6 +9,13 @@ use crate::{Result, refuse};
 /// Named columns with one row for each index of dimension 0. Clones share the data.
 ///
 /// `dataset["x"]` is a whole column.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let (train, test) = Dataset::new([("x", rand_normal((10, 4))?), ("y", rand_normal(10)?)])?.split_at(8);
+/// assert_eq!((train["x"].dims(), test.len()), (&[8, 4][..], 2));
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone)]
 pub struct Dataset {
     columns: Arc<[(String, Tensor)]>,
@@ -79,17 +86,21 @@ impl Dataset {
         self.map(rows.len(), |column| column.index_select(&Tensor::new(rows, column.device())?, 0))
     }
 
-    /// Floats are converted to `dtype`. i16 and i32 are widened first, since candle has no GPU kernels for them.
     pub(crate) fn for_model(&self, dtype: DType, device: &Device) -> Result<Self> {
-        self.map(self.rows, |column| match column.dtype() {
-            DType::I16 | DType::I32 => column.to_dtype(DType::I64)?.to_device(device),
-            own => column.to_device(device)?.to_dtype(if own.is_float() { dtype } else { own }),
-        })
+        self.map(self.rows, |column| for_model(column, dtype, device))
     }
 
     fn map(&self, rows: usize, change: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
         let columns = self.columns.iter().map(|(name, column)| Ok((name.clone(), change(column)?)));
         Ok(Self { columns: columns.collect::<Result<_>>()?, rows })
+    }
+}
+
+/// Floats are converted to `dtype`. i16 and i32 are widened first, since candle has no GPU kernels for them.
+pub(crate) fn for_model(column: &Tensor, dtype: DType, device: &Device) -> Result<Tensor> {
+    match column.dtype() {
+        DType::I16 | DType::I32 => column.to_dtype(DType::I64)?.to_device(device),
+        own => column.to_device(device)?.to_dtype(if own.is_float() { dtype } else { own }),
     }
 }
 

@@ -9,6 +9,13 @@ use super::Dataset;
 use crate::{Result, refuse};
 
 /// A file or folder in `RANKBOOK_DATA`, or else in the working folder. If it is absent, the error gives `how_to_get`.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let error = datasets::path("absent.csv", "export it from the warehouse").unwrap_err();
+/// assert!(error.to_string().contains("help: export it"));
+/// # Result::<()>::Ok(())
+/// ```
 pub fn path(name: &str, how_to_get: &str) -> Result<PathBuf> {
     let path = PathBuf::from(std::env::var_os("RANKBOOK_DATA").unwrap_or_default()).join(name);
     if !path.exists() {
@@ -22,6 +29,12 @@ pub fn path(name: &str, how_to_get: &str) -> Result<PathBuf> {
 ///
 /// This is the test part of "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak (1998), from
 /// the UCI Machine Learning Repository, under CC BY 4.0.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// assert_eq!(datasets::digits()?["x"].dims(), [1797, 64]);
+/// # Result::<()>::Ok(())
+/// ```
 pub fn digits() -> Result<Dataset> {
     const PIXELS: usize = 64;
     let mut text = String::new();

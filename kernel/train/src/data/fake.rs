@@ -6,6 +6,12 @@ use crate::{Result, refuse};
 
 /// Made-up rows for trying things out: `x` is standard normal, and `y` is a uniform class. A row depends on its number
 /// and the offset alone.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// assert_eq!(Fake::new().sized(32, &[3, 8, 8], 10).indices().dataset()?["x"].dims(), [32, 3, 8, 8]);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Fake {

@@ -7,6 +7,13 @@ use crate::random::Random;
 use crate::{Result, refuse};
 
 /// Pads, crops, mirrors, resizes and normalises a u8 image of `[channels, height, width]` or `[height, width]`.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let image = Tensor::zeros((3, 32, 32), DType::U8, &Device::Cpu)?;
+/// assert_eq!(ImagePipeline::cifar10().resize(Some(64)).apply(&image, None)?.dims(), [3, 64, 64]);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ImagePipeline {

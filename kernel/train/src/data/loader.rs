@@ -18,6 +18,13 @@ const DEFAULT_BUFFER: usize = 10_000;
 pub(super) type Transform = Arc<dyn Fn(&Tensor, Option<&mut Random>) -> Result<Tensor> + Send + Sync>;
 
 /// How data is cut into batches. Epochs repeat, and rows that do not fill an epoch's last batch are left out.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let noisy = |row: &Tensor, random: Option<&mut Random>| row + random.map_or(0.0, |it| f64::from(it.normal()));
+/// let loader = Loader::new(datasets::digits()?).global_batch(64).shuffle(7).transform("x", noisy).prefetch(2);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct Loader {

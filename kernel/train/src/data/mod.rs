@@ -14,6 +14,7 @@ mod stream;
 pub use batch::Batch;
 pub(crate) use batch::Log;
 pub use dataset::Dataset;
+pub(crate) use dataset::for_model;
 pub(crate) use dealer::Rows;
 pub use fake::Fake;
 pub(crate) use feed::Feed;

@@ -7,6 +7,17 @@ use crate::{Result, refuse};
 pub(crate) const DEFAULT_BUCKET_BYTES: usize = 25 << 20;
 
 /// How gradients are put into buckets.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F32, 7);
+/// let w = params.builder().get(3, "w")?;
+/// let trainer = Trainer::builder(&params).data(Fake::new().loader()?).loss(move |_| (&w - 1.0)?.sqr()?.sum_all());
+/// let trainer = trainer.optimizer(Sgd::new(0.1)).fusion(Fusion::Size(1 << 20)).build()?;
+/// trainer.step()?;
+/// assert_eq!(trainer.fusion_plan()?["w"], 1);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Fusion {
@@ -21,6 +32,13 @@ pub enum Fusion {
 }
 
 /// The settings of `Fusion::CostModel`. Write `CostModel { algorithm: 1, times: 4, ..CostModel::default() }`.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let four_buckets = Fusion::CostModel(CostModel { algorithm: 1, times: 4, ..CostModel::default() });
+/// assert_ne!(four_buckets, Fusion::Off);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CostModel {
     /// 0 is no fusion, 1 cuts the depth evenly, and 2 fills each bucket with what can be sent in the time until it.

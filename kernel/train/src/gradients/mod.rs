@@ -20,6 +20,16 @@ pub(crate) use sharing::Sharing;
 pub(crate) use watch::{is_finite, watching};
 
 /// How the ranks' gradients become one update.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F32, 7);
+/// let w = params.builder().get(3, "w")?;
+/// let trainer = Trainer::builder(&params).data(Fake::new().loader()?).loss(move |_| (&w - 1.0)?.sqr()?.sum_all());
+/// let trainer = trainer.optimizer(Sgd::new(0.1)).reducer(Reducer::AdaSumGrad).build()?;
+/// trainer.run(2)?;
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reducer {

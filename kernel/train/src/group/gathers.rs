@@ -10,6 +10,13 @@ use super::Group;
 use crate::{Result, lock, refuse};
 
 /// The settings of `all_gather_with`.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let gathered = world().all_gather_with(&[rand_normal((2, 3))?], Gather::new().fused())?;
+/// assert_eq!(gathered[0].dims(), [2 * world_size(), 3]);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct Gather {
@@ -63,6 +70,13 @@ impl Group {
 }
 
 /// An all-gather for accumulation: of every so many backward passes, only the last communicates. Clones share its sum.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let gather = MiniStepGather::new(&world(), 4, Gather::new())?;
+/// assert_eq!(gather.forward(&rand_normal((2, 3))?)?.dims(), [2 * world_size(), 3]);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct MiniStepGather {
     group: Group,

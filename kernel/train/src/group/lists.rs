@@ -10,6 +10,14 @@ use crate::gradients::DEFAULT_BUCKET_BYTES;
 use crate::{Result, refuse};
 
 /// Which tensors of a list share a call. It never changes the result.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let list = [Some(rand_normal(3)?), None];
+/// let sums = world().packing(Packing::Off).all_reduce_many(&list, Reduce::Sum)?;
+/// assert!(sums[0].is_some() && sums[1].is_none());
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Packing {

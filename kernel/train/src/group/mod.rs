@@ -23,6 +23,13 @@ use crate::stopwatch::while_blocked;
 use crate::{Result, lock, refuse};
 
 /// The group of all ranks.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let count = world().all_reduce(&Tensor::new(1_u32, &device())?, Reduce::Sum)?;
+/// assert_eq!(count.to_scalar::<u32>()? as usize, world_size());
+/// # Result::<()>::Ok(())
+/// ```
 pub fn world() -> Group {
     Group::world_of(&Context::current())
 }
@@ -31,6 +38,13 @@ pub fn world() -> Group {
 ///
 /// Every member must make the same calls in the same order, with one shape and type. Each call is timed and recorded.
 /// Unless it is in place, its inputs are never changed, and gradients flow through it.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let pair = world().split(rank() / 2)?;
+/// assert_eq!(pair.broadcast(&Tensor::new(pair.rank() as u32, &device())?, 0)?.to_scalar::<u32>()?, 0);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone)]
 pub struct Group {
     context: Arc<Context>,

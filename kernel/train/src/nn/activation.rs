@@ -6,6 +6,12 @@ use crate::random::draw_uniform;
 use crate::{Result, ambient, fused, refuse};
 
 /// candle's own turns NaN into 0, which hides a bad input from the loss.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// assert_eq!(relu(&Tensor::new(&[-1_f32, 2.0], &device())?)?.to_vec1::<f32>()?, [0.0, 2.0]);
+/// # Result::<()>::Ok(())
+/// ```
 pub fn relu(x: &Tensor) -> Result<Tensor> {
     if fused::applies_to(&[x]) {
         return fused::layers::relu(x);
@@ -14,6 +20,12 @@ pub fn relu(x: &Tensor) -> Result<Tensor> {
 }
 
 /// Over the last dimension.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// assert_eq!(softmax(&Tensor::new(&[3_f32, 3.0], &device())?)?.to_vec1::<f32>()?, [0.5, 0.5]);
+/// # Result::<()>::Ok(())
+/// ```
 pub fn softmax(x: &Tensor) -> Result<Tensor> {
     let exact = wide(x)?;
     let value = candle_nn::ops::softmax_last_dim(&exact.detach().contiguous()?)?;
@@ -25,6 +37,13 @@ pub fn softmax(x: &Tensor) -> Result<Tensor> {
 }
 
 /// In a training step it zeroes this share of the elements, and scales the rest up. Elsewhere it changes nothing.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// // This is no training step.
+/// assert_eq!(dropout(&Tensor::ones(2, DType::F32, &device())?, 0.5)?.to_vec1::<f32>()?, [1.0, 1.0]);
+/// # Result::<()>::Ok(())
+/// ```
 pub fn dropout(x: &Tensor, share: f64) -> Result<Tensor> {
     if !(0.0..1.0).contains(&share) {
         refuse!("dropout: the share is {share}, but it must be at least 0 and below 1");

@@ -7,6 +7,13 @@ use crate::{Result, fused, refuse};
 /// Scaled dot-product attention. Each input is `[.., positions, width]`.
 ///
 /// `mask` must broadcast to `[.., queries, keys]`, and is 0 where a query may not look.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let x = rand_normal((2, 5, 8))?;
+/// assert_eq!(attention(&x, &x, &x, Some(&causal_mask(5)?))?.dims(), [2, 5, 8]);
+/// # Result::<()>::Ok(())
+/// ```
 pub fn attention(queries: &Tensor, keys: &Tensor, values: &Tensor, mask: Option<&Tensor>) -> Result<Tensor> {
     let (q, k, v, rank) = (queries.dims(), keys.dims(), values.dims(), queries.rank());
     let fits = rank >= 2 && k.len() == rank && v.len() == rank && k[..rank - 1] == v[..rank - 1];
@@ -32,6 +39,12 @@ pub fn attention(queries: &Tensor, keys: &Tensor, values: &Tensor, mask: Option<
 /// the values of all heads. It gives `[.., positions, width]`.
 ///
 /// `mask` must broadcast to `[.., heads, positions, positions]`.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// assert_eq!(multi_head_attention(&rand_normal((2, 5, 3 * 8))?, 4, None)?.dims(), [2, 5, 8]);
+/// # Result::<()>::Ok(())
+/// ```
 pub fn multi_head_attention(projected: &Tensor, heads: usize, mask: Option<&Tensor>) -> Result<Tensor> {
     let &[ref outer @ .., positions, all] = projected.dims() else {
         refuse!("multi_head_attention: the shape is {:?}, but it must be [.., positions, 3 × width]", projected.dims());
@@ -49,6 +62,12 @@ pub fn multi_head_attention(projected: &Tensor, heads: usize, mask: Option<&Tens
 }
 
 /// The mask with which each position sees itself and those before it.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// assert_eq!(causal_mask(2)?.to_vec2::<u8>()?, [[1, 0], [1, 1]]);
+/// # Result::<()>::Ok(())
+/// ```
 pub fn causal_mask(positions: usize) -> Result<Tensor> {
     let mut mask = vec![0_u8; positions * positions];
     (0..positions).for_each(|row| mask[row * positions..][..=row].fill(1));

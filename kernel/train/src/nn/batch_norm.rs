@@ -15,6 +15,14 @@ const MOMENTUM: f64 = 0.1;
 ///
 /// A training step uses the batch's statistics, and anything else the buffers `running_mean` and `running_var`. Those
 /// follow the mean over the ranks, and move only when a step updates.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F32, 7);
+/// let norm = BatchNorm::new(8, params.builder())?.synchronized();
+/// assert_eq!(norm.forward(&rand_normal((4, 8, 5, 5))?)?.dims(), [4, 8, 5, 5]);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct BatchNorm {
     weight: Tensor,

@@ -7,6 +7,13 @@ use crate::{Result, fused, refuse};
 
 /// The mean cross-entropy, as an f32 scalar. `labels` are integers, shaped like `logits` without its last dimension,
 /// or each class's share, shaped like `logits`.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let loss = cross_entropy(&Tensor::new(&[[0_f32, 0.0]], &device())?, &Tensor::new(&[1_u32], &device())?)?;
+/// assert!((loss.to_scalar::<f32>()? - 2_f32.ln()).abs() < 1e-6);
+/// # Result::<()>::Ok(())
+/// ```
 pub fn cross_entropy(logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
     if labels.dtype().is_float() && labels.dims() == logits.dims() && logits.rank() > 0 {
         let logs = candle_nn::ops::log_softmax(&wide(logits)?, D::Minus1)?;
@@ -26,6 +33,13 @@ pub fn cross_entropy(logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
 }
 
 /// The mean sigmoid cross-entropy, as an f32 scalar. There is a logit for each label, and labels are from 0 to 1.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let loss = binary_cross_entropy(&Tensor::new(&[0_f32], &device())?, &Tensor::new(&[1_u32], &device())?)?;
+/// assert!((loss.to_scalar::<f32>()? - 2_f32.ln()).abs() < 1e-6);
+/// # Result::<()>::Ok(())
+/// ```
 pub fn binary_cross_entropy(logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
     if logits.elem_count() != labels.elem_count() {
         refuse!(
@@ -42,6 +56,13 @@ pub fn binary_cross_entropy(logits: &Tensor, labels: &Tensor) -> Result<Tensor> 
 }
 
 /// The share of rows whose highest logit is the label's, as an f32 scalar.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let logits = Tensor::new(&[[0_f32, 1.0], [0.0, 1.0]], &device())?;
+/// assert_eq!(accuracy(&logits, &Tensor::new(&[1_u32, 0], &device())?)?.to_scalar::<f32>()?, 0.5);
+/// # Result::<()>::Ok(())
+/// ```
 pub fn accuracy(logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
     let (logits, labels) = as_rows("accuracy", &wide(&logits.detach())?, labels)?;
     logits.argmax(D::Minus1)?.eq(&labels)?.to_dtype(DType::F32)?.mean_all()

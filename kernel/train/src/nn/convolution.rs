@@ -7,6 +7,14 @@ use crate::graft::graft;
 use crate::{Result, refuse};
 
 /// A convolution of `[rows, channels, height, width]`. Its parameters are `weight` (out × in × size × size) and `bias`.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F32, 7);
+/// let layer = Conv2d::new(3, 8, 3, params.builder())?.stride(2).padding(1);
+/// assert_eq!(layer.forward(&Tensor::ones((1, 3, 32, 32), DType::F32, &device())?)?.dims(), [1, 8, 16, 16]);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Conv2d {
     weight: Tensor,

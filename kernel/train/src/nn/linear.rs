@@ -5,6 +5,14 @@ use super::{uniform_for, wide};
 use crate::{Result, fused, refuse};
 
 /// A linear map of the last dimension. Its parameters are `weight` (out × in) and `bias`.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F32, 7);
+/// let layer = Linear::new(4, 2, params.builder().pp("head"))?;
+/// assert_eq!(layer.forward(&rand_normal((5, 4))?)?.dims(), [5, 2]);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Linear {
     weight: Tensor,

@@ -5,6 +5,14 @@ use super::{Linear, relu};
 use crate::{Result, refuse};
 
 /// Linear layers with ReLU between them. Its parameters are `layers.0.weight` (out × in), `layers.0.bias` and so on.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F32, 7);
+/// let model = Mlp::new(&[64, 128, 10], params.builder())?;
+/// assert_eq!(model.forward(&rand_normal((5, 64))?)?.dims(), [5, 10]);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Mlp {
     layers: Vec<Linear>,

@@ -11,6 +11,14 @@ use crate::{Result, fused, refuse};
 pub(super) const EPS: f64 = 1e-5;
 
 /// Its parameters are `weight` and `bias`, and its eps is 1e-5.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F32, 7);
+/// let norm = LayerNorm::new(2, params.builder())?;
+/// assert_eq!(norm.forward(&Tensor::ones((1, 2), DType::F32, &device())?)?.to_vec2::<f32>()?, [[0.0, 0.0]]);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct LayerNorm {
     weight: Tensor,
@@ -34,6 +42,13 @@ impl Module for LayerNorm {
 }
 
 /// Its parameter is `weight`, and its eps is 1e-5.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F32, 7);
+/// assert_eq!(RmsNorm::new(8, params.builder())?.forward(&rand_normal((5, 8))?)?.dims(), [5, 8]);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct RmsNorm {
     weight: Tensor,

@@ -5,6 +5,12 @@ use super::window::Window;
 use crate::Result;
 
 /// The greatest value of each square of `size` in `[rows, channels, height, width]`. Of equals, one gets the gradient.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// assert_eq!(max_pool2d(&rand_normal((1, 3, 8, 8))?, 2, 2)?.dims(), [1, 3, 4, 4]);
+/// # Result::<()>::Ok(())
+/// ```
 pub fn max_pool2d(x: &Tensor, size: usize, stride: usize) -> Result<Tensor> {
     let squares = squares("max_pool2d", x, size, stride)?;
     // A NaN compares as nothing, and must win.
@@ -15,6 +21,12 @@ pub fn max_pool2d(x: &Tensor, size: usize, stride: usize) -> Result<Tensor> {
 }
 
 /// The mean of each square of `size` in `[rows, channels, height, width]`.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// assert_eq!(avg_pool2d(&rand_normal((1, 3, 8, 8))?, 4, 2)?.dims(), [1, 3, 3, 3]);
+/// # Result::<()>::Ok(())
+/// ```
 pub fn avg_pool2d(x: &Tensor, size: usize, stride: usize) -> Result<Tensor> {
     squares("avg_pool2d", x, size, stride)?.mean(D::Minus1)?.to_dtype(x.dtype())
 }

@@ -5,6 +5,16 @@ use crate::kernels::{self, AdamStep, Weights};
 use crate::{Result, refuse};
 
 /// Adam with decoupled weight decay, by PyTorch's rule and with its defaults.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F32, 7);
+/// let w = params.builder().get(3, "w")?;
+/// let trainer = Trainer::builder(&params).data(Fake::new().loader()?).loss(move |_| (&w - 1.0)?.sqr()?.sum_all());
+/// let trainer = trainer.optimizer(AdamW::new(1e-3).betas(0.9, 0.95).weight_decay(0.1)).build()?;
+/// trainer.run(2)?;
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct AdamW {
     lr: f64,

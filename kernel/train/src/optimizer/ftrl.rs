@@ -7,6 +7,17 @@ use crate::kernels::{self, Weights};
 /// Follow the regularised leader, which suits the wide part of a Wide & Deep model.
 ///
 /// Its state is n − 1 and z, so that both start at zero.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F32, 7);
+/// let w = params.builder().get(3, "w")?;
+/// let trainer = Trainer::builder(&params).data(Fake::new().loader()?).loss(move |_| (&w - 1.0)?.sqr()?.sum_all());
+/// let trainer = trainer.optimizer(Ftrl::new(0.05).l1(10.0)).build()?;
+/// trainer.run(2)?;
+/// assert_eq!(params.get("w")?.to_vec1::<f32>()?, [0.0; 3]);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Ftrl {
     lr: f64,

@@ -7,6 +7,34 @@ use crate::{Result, refuse};
 /// An update rule of your own. The trainer keeps its state, so that it is saved, resumed and sharded like any other.
 ///
 /// Its `Debug` form is recorded, and must be the same on every rank.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// #[derive(Debug)]
+/// struct SignSgd;
+///
+/// impl Optimizer for SignSgd {
+///     fn lr(&self) -> f64 {
+///         0.25
+///     }
+///
+///     fn state_tensors(&self) -> usize {
+///         0
+///     }
+///
+///     fn update(&self, weight: &Tensor, gradient: &Tensor, _: &mut [Tensor], lr: f64, _: u64) -> Result<Tensor> {
+///         weight - (gradient.sign()? * lr)?
+///     }
+/// }
+///
+/// let params = Params::new(Precision::F32, 7);
+/// let w = params.builder().get(3, "w")?;
+/// let trainer = Trainer::builder(&params).data(Fake::new().loader()?).loss(move |_| (&w - 1.0)?.sqr()?.sum_all());
+/// let trainer = trainer.optimizer(SignSgd).build()?;
+/// trainer.run(2)?;
+/// assert_eq!(params.get("w")?.to_vec1::<f32>()?, [0.5; 3]);
+/// # Result::<()>::Ok(())
+/// ```
 pub trait Optimizer: std::fmt::Debug + 'static {
     /// The learning rate before any schedule.
     fn lr(&self) -> f64;

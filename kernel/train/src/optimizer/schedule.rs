@@ -1,6 +1,16 @@
 use crate::{Result, refuse};
 
 /// A factor on the learning rate. It counts an optimizer's updates, so a skipped step does not move it.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F32, 7);
+/// let w = params.builder().get(3, "w")?;
+/// let trainer = Trainer::builder(&params).data(Fake::new().loader()?).loss(move |_| (&w - 1.0)?.sqr()?.sum_all());
+/// let trainer = trainer.optimizer(Sgd::new(0.1)).schedule(Schedule::cosine(1000).warm_up(100)).build()?;
+/// assert!(trainer.step()?.lr < 0.01);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Schedule {

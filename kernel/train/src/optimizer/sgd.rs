@@ -5,6 +5,16 @@ use crate::Result;
 use crate::kernels::{self, SgdStep, Weights};
 
 /// Stochastic gradient descent, by PyTorch's rule and with its defaults.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F32, 7);
+/// let w = params.builder().get(3, "w")?;
+/// let trainer = Trainer::builder(&params).data(Fake::new().loader()?).loss(move |_| (&w - 1.0)?.sqr()?.sum_all());
+/// let trainer = trainer.optimizer(Sgd::new(0.1).momentum(0.9)).build()?;
+/// trainer.run(2)?;
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Sgd {
     lr: f64,

@@ -1,6 +1,7 @@
 //! Hashes of the masters, by which replicas are compared.
 
 use std::hash::Hasher;
+use std::sync::Arc;
 
 use candle_core::Device;
 use twox_hash::XxHash64;
@@ -8,6 +9,7 @@ use twox_hash::XxHash64;
 use super::{Parameter, Params};
 use crate::group::world;
 use crate::recovery::journal::{self, Call, Entered};
+use crate::tables::Served;
 use crate::{Result, memory};
 
 impl Params {
@@ -30,6 +32,12 @@ impl Params {
             memory::read(&parameter.master.to_device(&Device::Cpu)?, |bytes| hasher.write(bytes))?;
         }
         Ok(hasher.finish())
+    }
+
+    /// Of what this rank holds and what the servers do. It is no collective, so nothing may have been trained since a flush.
+    pub(crate) fn hash_with_servers(&self) -> Result<u64> {
+        let add = |hash: u64, table: &Arc<Served>| Ok(XxHash64::oneshot(hash, bytemuck::cast_slice(&table.hashes()?)));
+        self.served().iter().try_fold(self.hash(|_| true)?, add)
     }
 
     /// One for each that `is_wanted` accepts.

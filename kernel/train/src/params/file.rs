@@ -47,7 +47,7 @@ impl Params {
             .read_matching(path)
             .or_else(|error| refuse!("cannot load {}: {error}\nThe parameters are unchanged.", path.display()))?;
         self.set_wholes(&tensors)?;
-        self.hash(|_| true)
+        self.hash_with_servers()
     }
 
     fn read_matching(&self, path: &Path) -> Result<Tensors> {

@@ -11,6 +11,12 @@ use crate::context::Context;
 use crate::{Result, refuse};
 
 /// The path of one file of a pretrained model, such as `config.json`. From the hub it is fetched once, and then kept.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// assert!(pretrained_file("reference/stock/bert", "config.json")?.exists());
+/// # Result::<()>::Ok(())
+/// ```
 pub fn pretrained_file(source: &str, name: &str) -> Result<PathBuf> {
     match find(source, &[name])? {
         Some(path) => Ok(path),

@@ -50,6 +50,14 @@ impl Precision {
 }
 
 /// The named parameters of a model. Clones share them.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F16, 7);
+/// let working = params.builder().get((2, 3), "w")?;
+/// assert_eq!((working.dtype(), params.get("w")?.dtype()), (DType::F16, DType::F32));
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone)]
 pub struct Params(Arc<Shared>);
 

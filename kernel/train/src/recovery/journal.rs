@@ -29,6 +29,7 @@ pub(crate) enum Call {
     Evaluate,
     Checksum,
     Load,
+    FindCheckpoint,
 }
 
 impl Call {

@@ -17,6 +17,14 @@ pub use restore::Restorer;
 use crate::context::Context;
 
 /// Whether `:recover` is running this cell again. A cell can then leave out a side effect that must not repeat.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// if !is_replaying() {
+///     println!("this is said once");
+/// }
+/// # Result::<()>::Ok(())
+/// ```
 pub fn is_replaying() -> bool {
     Context::current().replaying.load(SeqCst)
 }

@@ -42,6 +42,8 @@ pub(super) enum Piece {
         name: String,
         facts: Box<Facts>,
         choices: Choices,
+        /// Whether some of its masters are not among those that were sent.
+        is_scattered: bool,
     },
     End,
 }
@@ -59,7 +61,13 @@ pub fn rescue(send: &mut dyn FnMut(Vec<u8>)) -> Result<()> {
                 packer.add(&Piece::Moment { name, shape: moment.dims().to_vec() })?;
             }
             let (id, name) = (run.first_id, run.name().to_owned());
-            packer.add(&Piece::Trainer { id, name, facts: Box::new(run.facts()), choices: run.choices() })?;
+            packer.add(&Piece::Trainer {
+                id,
+                name,
+                facts: Box::new(run.facts()),
+                choices: run.choices(),
+                is_scattered: !params.scattered().is_empty(),
+            })?;
         }
         packer.add(&Piece::End)?;
     }

@@ -63,7 +63,7 @@ impl Restorer {
                 .push(format!("{params:?} has lost its training, because no rank survived and its trainer is gone"));
         }
         for loaded in registry::only_loaded() {
-            if loaded.params.hash(|_| true)? != loaded.hash {
+            if loaded.params.hash_with_servers()? != loaded.hash {
                 self.losses
                     .push(format!("{:?} is not as it was, because {:?} has changed", loaded.params, loaded.file));
             }
@@ -98,9 +98,24 @@ impl Restorer {
                 let moment = self.tensor(shape)?;
                 self.moments.insert(name, moment);
             }
-            Piece::Trainer { id, name, facts, choices } => {
+            Piece::Trainer { id, name, is_scattered: true, .. }
+                if registry::runs().iter().all(|run| run.first_id != id) =>
+            {
+                self.losses.push(format!(
+                    "{name} was not built again, and no rank held all of its parameters; once it is, trainer.resume goes \
+                     on from its own checkpoints"
+                ));
+            }
+            Piece::Trainer { id, name, facts, choices, .. } => {
                 registry::runs().iter().filter(|run| run.first_id == id).try_for_each(|run| run.adopt(&choices))?;
+                let reached = facts.steps;
                 self.restore_trainer(id, &name, *facts)?;
+                registry::runs()
+                    .iter()
+                    .find(|run| run.first_id == id)
+                    .into_iter()
+                    .zip([choices])
+                    .for_each(|(run, it)| run.inherit(it, reached));
             }
             Piece::End => {
                 let Some((params, is_held)) = self.model.take() else { return Ok(()) };

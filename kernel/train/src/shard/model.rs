@@ -9,7 +9,7 @@ use super::plan::Plan;
 use super::trace::Trace;
 use super::{Sharded, Shards};
 use crate::context::{device, world_size};
-use crate::data::{Dataset, Loader};
+use crate::data::{Loader, for_model};
 use crate::group::world;
 use crate::params::{Params, Storage};
 use crate::{Result, ambient, refuse};
@@ -17,6 +17,16 @@ use crate::{Result, ambient, refuse};
 type Forward = Rc<dyn Fn(&Shards) -> Result<Sharded>>;
 
 /// A model whose tensors are cut among the ranks. Clones share its parameters.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let loader = Loader::new(datasets::digits()?).global_batch(64);
+/// let model = ShardedModel::new(&loader, |model| {
+///     model.input("x")?.shard(&[&[8, 1], &[1, 4]]).matmul(&model.parameter("w", (64, 32)))?.map(relu)
+/// });
+/// assert!(model.plan(32)?.contains("[64, 8]"));
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone)]
 pub struct ShardedModel {
     loader: Loader,
@@ -46,19 +56,20 @@ impl ShardedModel {
         Ok(Self { built: Some((builder, inputs)), ..self })
     }
 
-    /// From this rank's `Batch` or `Dataset`, its rows of the result, or the scalar. Every rank must call it.
+    /// From this rank's rows, its rows of the result, or the scalar. Every rank must call it.
+    ///
+    /// It takes a `Batch`, a `Dataset`, or a map from names to tensors, through which gradients flow on to earlier layers.
     #[track_caller]
     pub fn forward<'a>(&'a self, batch: &impl Index<&'a str, Output = Tensor>) -> Result<Tensor> {
         let Some((builder, inputs)) = &self.built else {
             refuse!("the sharded model has no parameters yet; add .build(params.builder())?");
         };
-        let names = std::collections::BTreeSet::from_iter(inputs);
-        let own = names.into_iter().map(|name| (name, batch[name].clone()));
+        let own = inputs.iter().map(|name| Ok((name.clone(), for_model(&batch[name], builder.dtype(), &device())?)));
         let shards = Shards(Rc::new(Trace {
             ranks: world_size(),
             dtype: builder.dtype(),
             is_full_batch: ambient::is_full_batch(),
-            columns: Dataset::new(own)?.for_model(builder.dtype(), &device())?.columns().to_vec(),
+            columns: own.collect::<Result<_>>()?,
             live: Some((world(), builder.clone())),
             plan: Default::default(),
         }));

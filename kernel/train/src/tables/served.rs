@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -33,8 +34,10 @@ pub(crate) struct Served {
     first_row: u32,
     pub(crate) is_sparse: bool,
     cache: Option<Mutex<Cache>>,
-    /// The last is the one whose optimizer's state the servers hold.
-    trainers: Mutex<Vec<RunId>>,
+    /// The trainer whose optimizer's state the servers hold, and the last that was built.
+    trainers: Mutex<[Option<RunId>; 2]>,
+    /// Whether this rank has asked for an update in this step. Until then the servers would take back the last step's.
+    has_applied: AtomicBool,
 }
 
 impl Served {
@@ -69,6 +72,7 @@ impl Served {
             is_sparse,
             cache,
             trainers: Mutex::default(),
+            has_applied: AtomicBool::new(false),
         };
         let (normal, ranks) = ((mean, stdev), world.size());
         let create = |server| Request::Create {
@@ -105,22 +109,28 @@ impl Served {
         Ok(found.0.swap_remove(0))
     }
 
+    pub(crate) fn note_newest(&self, trainer: RunId) {
+        lock(&self.trainers)[1] = Some(trainer);
+    }
+
     /// Gives this trainer's optimizer a fresh state, unless it has one. The first time it is a collective.
     #[track_caller]
     pub(crate) fn claim(&self, world: &Group, trainer: RunId, moments: usize) -> Result<()> {
-        let mut trainers = lock(&self.trainers);
+        let [owner, newest] = &mut *lock(&self.trainers);
+        self.has_applied.store(false, SeqCst);
         self.cache.iter().for_each(|cache| lock(cache).begin_step());
-        if trainers.last() == Some(&trainer) {
-            return Ok(());
-        } else if trainers.contains(&trainer) {
+        if newest.is_some_and(|newest| newest != trainer) {
             refuse!(
                 "a newer trainer has taken over {}, since the servers keep one optimizer's state for a table",
                 self.name
             );
         }
+        if *owner == Some(trainer) {
+            return Ok(());
+        }
         world.meet_and_ask_first(|| self.ask::<()>(|_| Ok(Action::StartMoments(moments))))?;
         self.cache.iter().try_for_each(|cache| lock(cache).planes.start_moments(moments))?;
-        trainers.push(trainer);
+        (*owner, *newest) = (Some(trainer), Some(trainer));
         Ok(())
     }
 
@@ -159,7 +169,9 @@ impl Served {
 
     /// Takes back what the servers have applied in this step.
     pub(crate) fn revert(&self) {
-        self.servers.tell(&Request::On(self.id, Action::Revert));
+        if self.has_applied.swap(false, SeqCst) {
+            self.servers.tell(&Request::On(self.id, Action::Revert));
+        }
     }
 
     /// Once every rank has returned from it, the servers have every row.
@@ -233,6 +245,7 @@ impl Served {
         let (began, rank) = (Instant::now(), world.rank());
         self.deal(&own.ids, &Planes(vec![own.rows.clone()]), |rows, gradient| Action::Push { rank, rows, gradient })?;
         world.barrier()?;
+        self.has_applied.store(true, SeqCst);
         self.ask::<()>(|_| Ok(Action::Apply { rule, update, undo }))?;
         self.note("push", own.ids.len(), began);
         Ok(())

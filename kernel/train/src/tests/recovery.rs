@@ -65,3 +65,38 @@ fn a_replay_learns_what_the_cell_did_and_then_goes_on_bit_for_bit() {
     assert!(first[0].2.0.0 > 2);
     assert_eq!(second, [first[0].2; 2]);
 }
+
+#[test]
+fn a_set_loss_from_before_a_recovery_is_not_crossed() {
+    let folder = tempfile::tempdir().unwrap();
+    let cell = |dir: &std::path::Path, replay: Option<Replay>| {
+        journal::begin_cell(0, replay);
+        let params = Params::new(Precision::F32, 0);
+        let trainer =
+            scalar_trainer(&params, |w, _| w.affine(0.25, 0.0))?.checkpoints(Checkpoints::new(dir).every(4)).build()?;
+        let w = params.builder().get((), "w")?;
+        trainer.run(6)?;
+        trainer.set_loss(move |_| w.affine(0.5, 0.0));
+        trainer.run(4)?;
+        journal::end_cell();
+        Result::<_>::Ok(trainer)
+    };
+    let dir = folder.path().to_owned();
+    let first = on_ranks(1, move |tape| {
+        let (_trainer, mut parts) = (cell(&dir, None)?, Vec::new());
+        rescue(&mut |part| parts.push(part))?;
+        Ok((tape.memos.lock().unwrap().clone(), parts))
+    });
+    let dir = folder.path().to_owned();
+    on_ranks(1, move |tape| {
+        let (trainer, mut restorer) =
+            (cell(&dir, Some(Replay { memos: first[0].0.clone(), stop_after: None }))?, Restorer::default());
+        first[0].1.iter().try_for_each(|part| restorer.take_part(part))?;
+        restorer.finish()?;
+
+        tape.assert_reply(Action::Rewind { step: 5, redo: false }, "the set_loss after step 6 came before a :recover")?;
+        tape.obey(Action::Rewind { step: 9, redo: false })?;
+        assert_eq!(values(&trainer.params().get("w")?), [1.0 - 6.0 * 0.25 - 3.0 * 0.5]);
+        Ok(())
+    });
+}

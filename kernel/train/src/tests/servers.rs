@@ -176,7 +176,9 @@ fn a_served_table_is_saved_and_loaded_and_only_the_newest_trainer_has_its_state(
         params.save(&path)?;
         tape.assert_reply(Action::Inspect(4), "Inspected")?;
         tape.assert_reply(Action::Rewind { step: 1, redo: false }, "keep no snapshots")?;
+        let unused = build()?;
         build()?.run(2)?;
+        assert_refused(unused.step(), "a newer trainer has taken over weight");
         assert_ne!(params.checksum()?, checksum);
         params.load(&path)?;
         assert_eq!(params.checksum()?, checksum);

@@ -356,6 +356,24 @@ fn slices_begin_as_the_whole_and_train_as_it_does_with_a_scale_and_a_skipped_ste
 }
 
 #[test]
+fn a_layer_before_a_sharded_model_gets_its_gradient() {
+    on_ranks(2, |_| {
+        let params = Params::new(Precision::F32, 0);
+        let model = ShardedModel::new(&Loader::new(counting(24)?).global_batch(2), |model| {
+            model.input("x")?.shard(&[&[1], &[1]]).mul(&model.parameter_with("gain", 1, Init::Const(3.0)))?.sum_all()
+        });
+        let model = model.build(params.builder())?;
+        let trainer = scalar_trainer(&params, move |w, batch| {
+            model.forward(&std::collections::HashMap::from([("x", (&batch["x"] + 1.0)?.broadcast_mul(w)?)]))
+        });
+        trainer?.build()?.step()?;
+        // The loss is w · gain · (1 + 2).
+        assert_eq!([values(&params.get("w")?), values(&params.get("gain")?)], [[1.0 - 9.0], [3.0 - 3.0]]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_checkpoint_of_slices_resumes_bit_for_bit_and_on_other_ranks() {
     for (integrated, reducer) in
         [(true, Reducer::Mean), (false, Reducer::Mean), (true, Reducer::AdaSumDelta), (false, Reducer::AdaSumDelta)]

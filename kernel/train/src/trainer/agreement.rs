@@ -34,17 +34,22 @@ pub(super) struct Agreement {
 pub(super) struct Wishes {
     pub(super) stop: bool,
     pub(super) orders: bool,
+    /// The dashboard has asked for this one step.
+    pub(super) pause: bool,
     pub(super) snapshot: bool,
 }
 
 impl Wishes {
-    /// Sums `values` over the ranks. One rank is enough to stop or to have orders, and all must want a snapshot.
+    /// Sums `values` over the ranks. One rank is enough to stop, pause or have orders, and all must want a snapshot.
     #[track_caller]
     pub(super) fn pool(self, world: &Group, values: &[f64]) -> Result<(Vec<f64>, Self)> {
-        let own = [values, &[self.stop, self.orders, !self.snapshot].map(f64::from)].concat();
+        let own = [values, &[self.stop, self.orders, self.pause, !self.snapshot].map(f64::from)].concat();
         let mut sums = world.all_reduce(&Tensor::new(own, &Device::Cpu)?, Reduce::Sum)?.to_vec1::<f64>()?;
         let votes = sums.split_off(values.len());
-        Ok((sums, Self { stop: votes[0] > 0.0, orders: votes[1] > 0.0, snapshot: votes[2] == 0.0 }))
+        Ok((
+            sums,
+            Self { stop: votes[0] > 0.0, orders: votes[1] > 0.0, pause: votes[2] > 0.0, snapshot: votes[3] == 0.0 },
+        ))
     }
 }
 

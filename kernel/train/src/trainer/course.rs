@@ -8,7 +8,7 @@ use rankbook_collective::Reduce;
 use rankbook_events::{Decision, Event, Phase, ScaleChange};
 
 use super::agreement::Wishes;
-use super::debugger::breaks;
+use super::debugger::{attend, breaks};
 use super::groups::Target;
 use super::{Loss, Machinery, Run, Step, StepOutcome, as_scalar};
 use crate::group::Group;
@@ -48,7 +48,12 @@ impl Run {
 
     pub(super) fn wishes(&self) -> Wishes {
         let (stop, orders) = (self.context.wants_stop(), self.context.mailbox.has_orders());
-        Wishes { stop, orders, snapshot: self.timeline.borrow().snapshots.is_worth_another() }
+        Wishes {
+            stop,
+            orders,
+            pause: attend::PAUSE_AFTER_STEP.get(),
+            snapshot: self.timeline.borrow().snapshots.is_worth_another(),
+        }
     }
 
     /// A step without what happens between two.

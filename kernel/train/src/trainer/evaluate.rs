@@ -119,7 +119,7 @@ impl Trainer {
             }
         }
         let (rest, left) = (each * world.size(), dataset.len() % world.size());
-        if communicates() && left > 0 {
+        if (each == 0 || communicates()) && left > 0 {
             take(rest, left, world.rank() == 0)?;
         } else if world.rank() < left {
             take(rest + world.rank(), 1, true)?;

@@ -68,6 +68,25 @@ thread_local! {
 /// Trains a model on all ranks. Every rank must make the same calls on it.
 ///
 /// A run is the life of one trainer. Clones share it, and it is sealed when the last is dropped or the kernel exits.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let (train, test) = datasets::digits()?.split_at(1500);
+/// let params = Params::new(Precision::F16, 7);
+/// let model = Mlp::new(&[64, 128, 10], params.builder())?;
+/// let trainer = Trainer::builder(&params)
+///     .data(Loader::new(train).global_batch(64).shuffle(7))
+///     .optimizer(AdamW::new(3e-3))
+///     .loss(move |batch| {
+///         let logits = model.forward(&batch["x"])?;
+///         batch.log("accuracy", &accuracy(&logits, &batch["y"])?);
+///         cross_entropy(&logits, &batch["y"])
+///     })
+///     .build()?;
+/// trainer.run_until(300)?;
+/// assert!(trainer.evaluate(&test)?["accuracy"] > 0.88);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone)]
 pub struct Trainer(pub(crate) Rc<Run>);
 
@@ -180,6 +199,12 @@ impl Trainer {
             Entered::Live(_) if is_replaying() => self.0.count_steps(steps),
             Entered::Live(call) => call.leave(self.run_anew(steps).map(|()| self.0.counts())).map(drop),
         }
+    }
+
+    /// Takes steps until it has taken `step` in all, so that it can be called again after a resume or a recovery.
+    #[track_caller]
+    pub fn run_until(&self, step: u64) -> Result<()> {
+        self.run(step.saturating_sub(self.steps()))
     }
 
     #[track_caller]

@@ -3,6 +3,17 @@ use rankbook_events::Overflow;
 use super::agreement::Wishes;
 
 /// What a step did.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F32, 7);
+/// let w = params.builder().get(3, "w")?;
+/// let trainer = Trainer::builder(&params).data(Fake::new().loader()?).loss(move |_| (&w - 1.0)?.sqr()?.sum_all());
+/// let trainer = trainer.optimizer(Sgd::new(0.1)).build()?;
+/// let outcome = trainer.step()?;
+/// assert_eq!((outcome.step, outcome.loss, outcome.skipped), (1, 3.0, false));
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct StepOutcome {

@@ -53,9 +53,41 @@ impl Trainer {
         journal::note_shaping(Shaping::Changed(self.0.first_id));
         Ok(())
     }
+
+    /// Resumes if a checkpoint has ever been finished in `dir`, and says whether it did. A damaged one is an error.
+    #[track_caller]
+    pub fn resume_if_any(&self, dir: impl AsRef<Path>) -> Result<bool> {
+        let world = Group::world_of(&self.0.context).on_behalf_of("trainer.resume_if_any");
+        let is_there = match journal::enter(Call::FindCheckpoint) {
+            Entered::Replayed(outcome) => outcome?,
+            Entered::Live(call) => call.leave(world.ask_first(|| checkpoint::has_any(dir.as_ref())))?,
+        };
+        if is_there { self.resume(dir).map(|()| true) } else { Ok(false) }
+    }
 }
 
 impl Run {
+    /// Before the job is ended from outside. It gives a line that says what is kept.
+    pub(super) fn save_for_later(&self) -> Result<String> {
+        let (name, step) = (self.name(), self.counts().0);
+        let Some(saver) = &self.settings.saver else {
+            return Ok(format!(
+                "{name} stopped after step {step}, and nothing is kept, since it has no .checkpoints(..)"
+            ));
+        };
+        self.check_not_torn()?;
+        let world = Group::world_of(&self.context).on_behalf_of("the last checkpoint");
+        let is_saved = || {
+            let saved = || checkpoint::of_lineage(saver.dir(), &self.state.borrow().lineage);
+            world.ask_first(|| Ok(saved().iter().any(|(saved, _)| *saved == step)))
+        };
+        if !is_saved()? {
+            self.checkpoint()?;
+        }
+        let kept = if is_saved()? { "which is saved in" } else { "which could not be saved in" };
+        Ok(format!("{name} stopped after step {step}, {kept} {}", saver.dir().display()))
+    }
+
     pub(super) fn checkpoint_if_due(&self, step: u64) -> Result<()> {
         if self.settings.saver.as_ref().is_some_and(|saver| saver.is_due(step)) { self.checkpoint() } else { Ok(()) }
     }

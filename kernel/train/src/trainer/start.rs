@@ -45,6 +45,7 @@ impl TrainerBuilder {
             Entered::Live(call) => call.leave(agree_on_run(&context, &setup, &params, settings.saver.as_ref()))?,
         };
         registry::note_trained(&params, births);
+        params.served().iter().for_each(|table| table.note_newest(id));
 
         let rules = settings.groups.iter().map(|group| (&group.name, &group.rule));
         let optimizers = rules.map(|(name, it)| OptimizerState {

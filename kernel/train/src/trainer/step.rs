@@ -26,6 +26,20 @@ const SAMPLE_INTERVAL: u64 = 10;
 /// A step that is being taken. Every rank must make the same calls on it.
 ///
 /// If any part of it overflows or fails, none of its updates stands.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F32, 7);
+/// let w = params.builder().get((), "w")?;
+/// let trainer = Trainer::builder(&params).optimizer(Sgd::new(0.25)).step_with(move |step| {
+///     let loss = (&w - 1.0)?.sqr()?;
+///     step.minimize("default", &loss)?;
+///     Ok(loss)
+/// });
+/// trainer.build()?.step()?;
+/// assert_eq!(params.get("w")?.to_scalar::<f32>()?, 0.5);
+/// # Result::<()>::Ok(())
+/// ```
 pub struct Step<'a> {
     pub(super) run: &'a Run,
     pub(super) work: &'a mut Work,

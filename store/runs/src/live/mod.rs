@@ -17,7 +17,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use salvage::salvage;
-pub use steer::{Plea, steer};
+pub use steer::Plea;
+pub(crate) use steer::steer;
 pub use writer::Writer;
 
 use crate::error::During;

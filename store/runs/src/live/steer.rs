@@ -22,8 +22,7 @@ pub struct Plea {
 /// Where a run's pleas go.
 pub(super) type Desk = (RunId, Sender<Plea>);
 
-/// It waits until the ranks have carried it out.
-pub fn steer(entry: &Entry, action: &Action) -> Result<Reply> {
+pub(crate) fn steer(entry: &Entry, action: &Action) -> Result<Reply> {
     let ended = || Error::Refused("the run has ended, so it cannot be steered".to_owned());
     if entry.ending.state != State::Live || !entry.path.exists() {
         return Err(ended());

@@ -22,7 +22,7 @@ pub(super) enum Block {
 }
 
 pub(crate) struct Blocks {
-    file: File,
+    pub(crate) file: File,
     path: PathBuf,
     cache: Mutex<Cache>,
     /// The first block that could not be read, and why.

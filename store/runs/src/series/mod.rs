@@ -61,6 +61,11 @@ struct Walk<'a> {
 }
 
 impl Series {
+    /// Where the last of its blocks ends. A node comes after all that is below it.
+    pub(crate) fn blocks_end(&self) -> u64 {
+        self.stretches.iter().map(|stretch| stretch.offset.saturating_add(stretch.bytes.into())).max().unwrap_or(0)
+    }
+
     pub(crate) const EMPTY: Self = Self {
         stretches: Vec::new(),
         tail: Points { steps: Vec::new(), values: Vec::new() },

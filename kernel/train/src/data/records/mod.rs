@@ -28,6 +28,13 @@ pub(super) type Reader = Box<dyn Iterator<Item = Result<Vec<u8>>> + Send>;
 /// Rows that are read when they are wanted: all at once by `read`, or as they come by `Loader::stream`.
 ///
 /// Several files are read in order of name, and any may be compressed with gzip.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let records = Records::tfrecord(["reference/files/clicks.tfrecord"], &[("ids", &[2])])?;
+/// assert_eq!(records.read()?["ids"].dims(), [4, 2]);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone)]
 pub struct Records {
     columns: Vec<Column>,

@@ -16,6 +16,13 @@ const END: &str = "\0";
 /// A file of rows whose fields are parted by tabs, semicolons or commas, whichever its first row has.
 ///
 /// Fields are known by the names in that row, in any case, or by their numbers from 0.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let table = Table::new("reference/files/clicks.csv").floats("x", ["c", "d"]).labels("y", "label");
+/// assert_eq!(table.records()?.read()?["y"].to_vec1::<u32>()?, [0, 1, 1, 0]);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Table {

@@ -30,6 +30,14 @@ pub enum Slice {
 }
 
 /// The settings of an [`Embedding`] that is yet to be built.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F32, 7);
+/// let table = Embedding::builder(1000, 8).target(Target::Host).slice(Slice::Row).build(params.builder())?;
+/// assert_eq!(table.forward(&Tensor::new(&[[3_u32, 999]], &device())?)?.dims(), [1, 2, 8]);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct EmbeddingBuilder {

@@ -53,8 +53,9 @@ fn look_up(
 ) -> Result<Tensor> {
     let own = ids.iter().map(|&id| held.contains(&(id as usize)).then(|| id - held.start as u32));
     let (wanted, places) = distinct(own);
-    let found = fetch(&wanted)?.to_device(node.device())?.to_dtype(dtype)?;
-    let rows = select(&found.pad_with_zeros(0, 0, 1)?, &places)?;
+    // The row of zeros comes first, since a GPU cannot convert an empty tensor.
+    let found = fetch(&wanted)?.pad_with_zeros(0, 0, 1)?.to_device(node.device())?.to_dtype(dtype)?;
+    let rows = select(&found, &places)?;
     graft([node], rows, move |_, gradient| {
         Ok([Some(backward(RowGradient::summed(wanted.clone(), &places, &wide(gradient)?)?)?)])
     })

@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use candle_core::{D, DType, Device, Module, Tensor};
 use candle_nn::{Init, VarBuilder};
+use twox_hash::XxHash64;
 
 pub use builder::{EmbeddingBuilder, Slice, Target};
 pub(crate) use lookup::{checked_ids, dense_rows};
@@ -22,6 +23,14 @@ use crate::{Result, ambient, refuse};
 const INIT: Init = Init::Randn { mean: 0.0, stdev: 0.01 };
 
 /// Maps ids of any shape to rows of its `weight`. If it is sliced, every rank must call it, with ids of one shape.
+///
+/// ```
+/// # use rankbook_train::prelude::*;
+/// let params = Params::new(Precision::F32, 7);
+/// let table = Embedding::new(256, 8, params.builder())?;
+/// assert_eq!(table.forward(&Tensor::new(b"abc", &device())?)?.dims(), [3, 8]);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Clone)]
 pub struct Embedding {
     table: Table,
@@ -62,7 +71,11 @@ impl Embedding {
 
     /// The rows for this rank's ids, from a table whose slices each serve every rank's.
     fn shared_rows(&self, parameter: &Parameter, own: Vec<u32>, shape: &[usize]) -> Result<Tensor> {
-        let (world, is_full) = (world().for_operation(parameter.name.clone()), ambient::is_full_batch());
+        let world = world().for_operation(parameter.name.clone());
+        // Ids that are drawn at random differ even with a full batch, so their hashes are compared.
+        let hash = Tensor::new(&[XxHash64::oneshot(0, bytemuck::cast_slice(&own)) as i64], &Device::Cpu)?;
+        let is_full = ambient::is_full_batch()
+            && world.all_gather(&hash)?.to_vec1::<i64>()?.windows(2).all(|pair| pair[0] == pair[1]);
         let ids = if is_full { own } else { world.all_gather(&Tensor::new(own, &Device::Cpu)?)?.to_vec1()? };
         let turned = |block: Tensor| {
             let mut from = vec![Cut::WHOLE; block.rank()];

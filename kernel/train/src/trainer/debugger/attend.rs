@@ -13,7 +13,7 @@ thread_local! {
     /// The step after which a break has stopped this task's training.
     pub(super) static HALTED: Cell<Option<u64>> = const { Cell::new(None) };
     /// It outlasts a cell, so that a step past a cell's end does not set the next cell's training loose.
-    pub(super) static PAUSE_AFTER_STEP: Cell<bool> = const { Cell::new(false) };
+    pub(in crate::trainer) static PAUSE_AFTER_STEP: Cell<bool> = const { Cell::new(false) };
 }
 
 pub(in crate::trainer) enum Flow {
@@ -46,9 +46,11 @@ impl Run {
             }
             return Ok(Flow::Halted);
         }
-        let mut is_paused = PAUSE_AFTER_STEP.take();
+        let mut is_paused = outcome.wishes.pause;
         if is_paused {
             self.note_pause();
+            self.context
+                .notice(format!("The dashboard has paused training after step {}. There, r resumes it.", outcome.step));
         } else if !outcome.wishes.orders {
             return Ok(Flow::Steady);
         }

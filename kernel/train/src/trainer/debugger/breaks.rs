@@ -31,8 +31,13 @@ pub(super) fn set(all: Vec<Break>) {
     BREAKS.set(Breaks { unseen: unseen.collect(), all, met: None });
 }
 
+/// An evaluation since the last step still counts.
 pub(super) fn begin_step() {
-    BREAKS.with_borrow_mut(|breaks| breaks.met = None);
+    BREAKS.with_borrow_mut(|Breaks { all, met, .. }| {
+        let is_evaluated =
+            |index: usize| matches!(&all[index], Break::When { series, .. } if series.starts_with(series::EVALUATIONS));
+        met.take_if(|(index, _)| !is_evaluated(*index));
+    });
 }
 
 /// A NaN is above every limit.
@@ -52,8 +57,8 @@ impl Run {
     /// Why training must stop after this step, alike on every rank.
     #[track_caller]
     pub(super) fn break_met(&self, outcome: &StepOutcome) -> Result<Option<String>> {
-        let (all, met, unseen) =
-            BREAKS.with_borrow_mut(|breaks| (breaks.all.clone(), breaks.met, std::mem::take(&mut breaks.unseen)));
+        let (all, met, unseen) = BREAKS
+            .with_borrow_mut(|breaks| (breaks.all.clone(), breaks.met.take(), std::mem::take(&mut breaks.unseen)));
         let step = outcome.step;
         for name in unseen {
             self.context

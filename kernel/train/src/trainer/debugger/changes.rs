@@ -59,6 +59,10 @@ pub(crate) struct Choices {
     skips: BTreeSet<u64>,
     /// How many losses before the newest the one in force is.
     losses_back: usize,
+    /// Each `:set` and `set_loss` so far, after its step.
+    made: Vec<(u64, String)>,
+    /// Those that `:rewind --redo` had yet to make.
+    pending: Vec<(u64, String)>,
 }
 
 impl std::fmt::Display for Change {
@@ -180,7 +184,32 @@ impl Run {
 
     pub(crate) fn choices(&self) -> Choices {
         let losses = &self.machinery.borrow().losses;
-        Choices { skips: self.timeline.borrow().skips.clone(), losses_back: losses.newest - losses.current }
+        let timeline = self.timeline.borrow();
+        let made = timeline.made.iter().filter(|it| !matches!(it.change, Change::Weights));
+        Choices {
+            skips: timeline.skips.clone(),
+            losses_back: losses.newest - losses.current,
+            made: timeline
+                .inherited
+                .iter()
+                .cloned()
+                .chain(made.map(|it| (it.marks.steps, it.change.to_string())))
+                .collect(),
+            pending: timeline.pending.iter().map(|(after, change)| (*after, change.to_string())).collect(),
+        }
+    }
+
+    /// Once a recovery has put the state back, perhaps that of a checkpoint before the step `reached`.
+    pub(crate) fn inherit(&self, Choices { made, pending, .. }: Choices, reached: u64) {
+        let now = self.counts().0;
+        let is_undone = |(after, change): &(u64, String)| now < reached && *after >= now && change.starts_with(':');
+        let (undone, kept): (Vec<_>, Vec<_>) = made.into_iter().partition(is_undone);
+        let lost: Vec<_> =
+            undone.iter().chain(&pending).map(|(after, change)| format!("{change} after step {after}")).collect();
+        if !lost.is_empty() {
+            self.context.notice(format!("warning: these changes will not be made again: {}", lost.join(", ")));
+        }
+        self.timeline.borrow_mut().inherited = kept;
     }
 
     pub(crate) fn adopt(&self, choices: &Choices) -> Result<()> {

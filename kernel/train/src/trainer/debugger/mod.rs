@@ -1,6 +1,6 @@
 //! Stopping, changing, inspecting and rewinding a run, always between two steps and on every rank alike.
 
-mod attend;
+pub(super) mod attend;
 pub(super) mod breaks;
 mod changes;
 mod graph;

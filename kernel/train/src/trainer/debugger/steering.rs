@@ -38,3 +38,8 @@ pub fn step(count: u64, mut report: impl FnMut(StepOutcome)) -> Result<()> {
     let trainer = Trainer::latest()?;
     (0..count).take_while(|_| attend::HALTED.get().is_none()).try_for_each(|_| trainer.step().map(&mut report))
 }
+
+/// Checkpoints the newest trainer, and gives a line that says what is kept.
+pub fn save_for_later() -> Result<String> {
+    Trainer::latest()?.0.save_for_later()
+}

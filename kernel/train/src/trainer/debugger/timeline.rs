@@ -24,6 +24,8 @@ pub(in crate::trainer) struct Timeline {
     pub(in crate::trainer) skips: BTreeSet<u64>,
     /// In the order in which they were made.
     pub(super) made: Vec<Made>,
+    /// The changes from before a recovery, each after its step. No replay can make them again.
+    pub(super) inherited: Vec<(u64, String)>,
     /// What `:rewind --redo` has yet to make again, each with the step after which.
     pub(super) pending: VecDeque<(u64, Change)>,
     /// The state before the last step, if that changed no tensor.
@@ -107,6 +109,7 @@ impl Run {
     }
 
     pub(in crate::trainer) fn after_step(&self, outcome: &StepOutcome, took: Duration) {
+        attend::PAUSE_AFTER_STEP.set(false);
         let (timeline, trace) = (&mut *self.timeline.borrow_mut(), Trace::of(outcome));
         timeline.snapshots.count_step(took, outcome.wishes.snapshot);
         timeline.before_idle_step.take_if(|marks| marks.steps + 1 != outcome.step);

@@ -64,6 +64,18 @@ impl Run {
         let (muted, made) = (self.recording.mute(), self.timeline.borrow().made.clone());
         let base = self.choose_base(world, to, &made)?;
         let (from, current) = (base.marks.steps, self.machinery("step")?.losses.current);
+        // A checkpoint has the rates and the scale of its own step, but not the loss.
+        let is_in_the_way =
+            |(after, change): &&(u64, String)| *after >= from && (*after <= to.after || !change.starts_with(':'));
+        let is_present = base.tensors.is_none() && from == to.after;
+        if let Some((after, change)) =
+            self.timeline.borrow().inherited.iter().find(is_in_the_way).filter(|_| !is_present)
+        {
+            return Err(Setback::Refused(format!(
+                "the {change} after step {after} came before a :recover, so it can be neither undone nor made again\n\
+                 help: trainer.resume goes back to a checkpoint, with the present loss"
+            )));
+        }
         let loss_after = |step: u64| made.iter().find(|it| it.marks.steps >= step).map_or(current, |it| it.loss);
         let passed = made.iter().filter(|it| (from..=to.after).contains(&it.marks.steps));
         let set = passed.filter_map(|it| if let Change::Loss(number) = it.change { Some(number) } else { None });
@@ -86,6 +98,8 @@ impl Run {
         }
         if to.is_changed {
             made_after(to.after).try_for_each(|it| self.apply(&it.change))?;
+            let pending = self.timeline.borrow().pending.clone();
+            pending.iter().filter(|(after, _)| *after <= to.after).try_for_each(|(_, change)| self.apply(change))?;
         } else if let Some(first) = made_after(to.after).next() {
             self.set_marks(first.marks.clone());
         }

@@ -1,0 +1,29 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use rankbook_server::Devices;
+
+use crate::runner::{Notebook, Printer};
+
+#[derive(clap::Args)]
+pub struct Args {
+    notebook: PathBuf,
+    /// Builds for GPUs: this host's, or those of a compute capability such as 90
+    #[arg(long, value_name = "CAPABILITY", require_equals = true, value_parser = capability)]
+    cuda: Option<Option<u32>>,
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let cells: Vec<_> = Notebook::read(&self.notebook)?.code_cells().map(|cell| cell.source()).collect();
+        let (devices, mut printer) = (self.cuda.map_or(Devices::LikeThisHost, Devices::Cuda), Printer::new());
+        let prepared =
+            rankbook_server::prepare(&self.notebook, &cells, devices, &mut |line, stays| printer.progress(line, stays));
+        printer.end_progress();
+        prepared.map(|()| println!("{} is ready to run with no network.", self.notebook.display()))
+    }
+}
+
+fn capability(text: &str) -> Result<u32, &'static str> {
+    text.replace('.', "").parse().ok().filter(|number| (10..1000).contains(number)).ok_or("it must be like 90 or 9.0")
+}
