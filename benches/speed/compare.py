@@ -109,7 +109,8 @@ def long_run(kernel: Kernel) -> Iterator[Pair]:
 def tables(kernel: Kernel) -> Iterator[Pair]:
     def measure(mode: str, rows: int, cache: int = 20_000) -> tuple[float, int]:
         kernel.run(":restart")
-        return float(kernel.run(f'time_table("{mode}", {rows}, {cache})?')), max(map(peak_bytes, kernel.rank_pids()[:2]))
+        seconds = float(kernel.run(f'time_table("{mode}", {rows}, {cache})?'))
+        return seconds, max(map(peak_bytes, kernel.rank_pids()[:2]))
 
     def hold_matrix(blocks: int) -> int:
         kernel.run(f":restart\nhold_matrix({blocks})?;")
@@ -119,10 +120,12 @@ def tables(kernel: Kernel) -> Iterator[Pair]:
     large = {}
     for mode in ["host", "sliced", "served", "cached"]:
         large[mode], small = measure(mode, 20_000_000), measure(mode, 2_000_000)
-        yield f"step, {mode} table of 20 million rows", "2 million rows", "ms", large[mode][0], small[0]
+        table = f"{mode} table of 20 million rows"
+        yield f"step, {table}", "2 million rows", "ms", large[mode][0], small[0]
         if mode in ["served", "cached"]:
-            yield f"rank's peak memory, {mode} table of 20 million rows", "2 million rows", "MB", large[mode][1], small[1]
-    yield "step, host table of 20 million rows", "PyTorch DDP, sparse", "ms", large["host"][0], peers.pytorch("table")["table"]
+            yield f"rank's peak memory, {table}", "2 million rows", "MB", large[mode][1], small[1]
+    theirs = peers.pytorch("table")["table"]
+    yield "step, host table of 20 million rows", "PyTorch DDP, sparse", "ms", large["host"][0], theirs
     roomy = measure("cached", 20_000_000, 1_000_000)[1]
     yield "rank's peak memory, cache of a million rows", "of 20,000", "MB", roomy, large["cached"][1]
     yield "rank's peak memory, sliced table", "the whole table", "MB", large["sliced"][1], large["host"][1]

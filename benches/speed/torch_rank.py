@@ -74,7 +74,8 @@ def time_steps(name: str, precision: str) -> float:
 
 def time_table() -> float:
     table = nn.parallel.DistributedDataParallel(nn.Embedding(20_000_000, 16, sparse=True))
-    optimizer, feed = torch.optim.SparseAdam(table.parameters()), itertools.cycle(torch.randint(20_000_000, (64, 128, 39)))
+    optimizer = torch.optim.SparseAdam(table.parameters())
+    feed = itertools.cycle(torch.randint(20_000_000, (64, 128, 39)))
 
     def step() -> None:
         optimizer.zero_grad()

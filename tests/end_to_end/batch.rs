@@ -99,6 +99,39 @@ fn a_job_that_is_preempted_twice_and_loses_a_rank_ends_as_an_unbroken_one() {
 }
 
 #[test]
+fn a_job_that_is_preempted_before_it_resumes_saves_nothing_and_an_interrupt_ends_the_wait_for_a_cell() {
+    for is_stuck in [false, true] {
+        let sandbox = Sandbox::new();
+        let trainer =
+            example_trainer().replace(".build()", ".checkpoints(Checkpoints::new(\"saved\").every(9)).build()");
+        let waits = "std::fs::write(\"begun\", \"\")?;\nwhile !std::fs::exists(\"go\")? { std::thread::yield_now() }";
+        sandbox.write_notebook("n.ipynb", &[&format!(":ranks 1\n{trainer}"), waits, "trainer.run(9)?;"]);
+        let job = start(sandbox.command(&["run", "n.ipynb"]));
+        eventually("the cell runs", || sandbox.path("begun").exists());
+
+        signal(job.id(), Signal::USR1);
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        if is_stuck {
+            signal(job.id(), Signal::INT)
+        } else {
+            std::fs::write(sandbox.path("go"), "").unwrap()
+        }
+
+        let (code, _, stderr) = parts(job.wait_with_output().unwrap());
+        assert!(code == 75 && stderr.contains("digits stopped before its first step") != is_stuck, "{stderr}");
+        assert_eq!(
+            std::fs::read_dir(sandbox.path("saved"))
+                .into_iter()
+                .flatten()
+                .flatten()
+                .filter(|it| it.path().is_dir())
+                .count(),
+            0
+        );
+    }
+}
+
+#[test]
 fn training_outlasts_the_terminal_of_its_dashboard() {
     let (sandbox, terminal) = (Sandbox::new(), portable_pty::native_pty_system().openpty(Default::default()).unwrap());
     write_job(&sandbox);

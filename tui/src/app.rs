@@ -21,6 +21,8 @@ const CLOSING_TIME: Duration = Duration::from_secs(5);
 /// What the program around the dashboard tells it.
 pub enum Direction {
     Show(Box<Entry>),
+    /// Why no new run can be seen, or `None` once they can again.
+    StoreTrouble(Option<String>),
     /// Closes after a few seconds, unless a key is pressed or has been.
     CloseSoon,
     Close,
@@ -37,10 +39,15 @@ pub enum Error {
 /// Directs the dashboard to the newest run, and from then on to each new one.
 pub fn follow_newest(store: Store, directions: Sender<Direction>) -> rankbook_runs::Result<()> {
     let mut known = store.ids().map(|_| BTreeSet::new())?;
-    let mut shown: Option<Entry> = None;
+    let (mut shown, mut trouble) = (None::<Entry>, None);
     std::thread::spawn(move || {
         loop {
-            let ids = store.ids().unwrap_or_default();
+            let ids = store.ids();
+            let why = ids.as_ref().err().map(ToString::to_string);
+            if std::mem::replace(&mut trouble, why.clone()) != why {
+                let _ = directions.send(Direction::StoreTrouble(why));
+            }
+            let ids = ids.unwrap_or_default();
             // One that cannot be read is tried again, since it may be in the middle of being copied.
             let new: Vec<_> = match known.is_empty() {
                 // Through a link that is one question, and not one for each run.
@@ -79,6 +86,7 @@ pub fn show(store: &Store, mode: Mode, theme: Theme, directions: &Receiver<Direc
         compared: Vec::new(),
         orders: VecDeque::new(),
         reply: None,
+        store_trouble: None,
         touched: false,
         closes_at: None,
     };
@@ -88,6 +96,10 @@ pub fn show(store: &Store, mode: Mode, theme: Theme, directions: &Receiver<Direc
             match direction {
                 Direction::Show(entry) => app.grant(Wish::Show(*entry)),
                 Direction::CloseSoon => app.closes_at = (!app.touched).then(|| Instant::now() + CLOSING_TIME),
+                Direction::StoreTrouble(why) => {
+                    app.dashboard.iter_mut().for_each(|dashboard| dashboard.notice = why.clone());
+                    app.store_trouble = why;
+                }
                 Direction::Close => return Ok(()),
             }
             stale = true;
@@ -132,7 +144,9 @@ struct App<'a> {
     compared: Vec<Receiver<rankbook_runs::Result<Run>>>,
     /// They are sent one at a time, so that they keep their order.
     orders: VecDeque<(String, Action)>,
-    reply: Option<Receiver<rankbook_runs::Result<Reply>>>,
+    /// With the run that a rewind has begun.
+    reply: Option<Receiver<(Reply, Option<Entry>)>>,
+    store_trouble: Option<String>,
     touched: bool,
     closes_at: Option<Instant>,
 }
@@ -143,7 +157,7 @@ impl App<'_> {
             Wish::Show(entry) => (self.news, self.is_loading) = (Some(feed::follow(self.store.clone(), entry)), true),
             Wish::Compare(entry) => self.compared.push(feed::ask(self.store, move |store| {
                 let mut run = store.open(&entry)?;
-                store.ancestry(&run).into_iter().for_each(|parent| run.adopt_steps_of(parent));
+                store.add_ancestry(&mut run)?;
                 Ok(run)
             })),
             Wish::Steer(run, action) => self.orders.push_back((run, action)),
@@ -155,14 +169,15 @@ impl App<'_> {
         let reply = self.reply.as_ref().and_then(|reply| reply.try_recv().ok());
         self.reply.take_if(|_| reply.is_some());
         if let Some((run, action)) = self.orders.pop_front_if(|_| self.reply.is_none()) {
-            self.reply = Some(feed::ask(self.store, move |store| store.steer(&run, &action)));
+            self.reply = Some(feed::ask(self.store, move |store| {
+                let reply = store.steer(&run, &action).unwrap_or_else(|error| Reply::Refused(error.to_string()));
+                let branch =
+                    if let Reply::Branched { run, .. } = &reply { store.entry(&run.to_string()).ok() } else { None };
+                (reply, branch)
+            }));
         }
-        let Some(reply) = reply.map(|reply| reply.unwrap_or_else(|error| Reply::Refused(error.to_string()))) else {
-            return false;
-        };
-        if let Reply::Branched { run, .. } = &reply {
-            self.store.entry(&run.to_string()).into_iter().for_each(|entry| self.grant(Wish::Show(entry)));
-        }
+        let Some((reply, branch)) = reply else { return false };
+        branch.into_iter().for_each(|entry| self.grant(Wish::Show(entry)));
         self.dashboard.iter_mut().for_each(|dashboard| dashboard.hear(reply.clone()));
         true
     }
@@ -218,7 +233,7 @@ impl App<'_> {
             let waiting = [
                 "Waiting for a run in".to_owned(),
                 self.store.path().display().to_string(),
-                String::new(),
+                self.store_trouble.clone().unwrap_or_default(),
                 "q quits".to_owned(),
             ];
             let lines = if self.is_loading { &["Loading the run".to_owned()][..] } else { &waiting };

@@ -26,7 +26,13 @@ pub(crate) fn ask<T: Send + 'static>(
 fn read(store: &Store, entry: &Entry, sender: &SyncSender<Result<News>>) -> Result<()> {
     let mut stream = Stream::new(store, entry);
     loop {
-        let mut news = match stream.read() {
+        let mut news = stream.read();
+        if let Ok(News::Whole(run)) = &mut news
+            && let Err(error) = store.add_ancestry(run)
+        {
+            (stream, news) = (Stream::new(store, entry), Err(error));
+        }
+        let news = match news {
             Err(error @ Error::LinkDown { .. }) => match sender.send(Err(error)) {
                 Ok(()) => {
                     std::thread::sleep(RETRY_INTERVAL);
@@ -36,11 +42,8 @@ fn read(store: &Store, entry: &Entry, sender: &SyncSender<Result<News>>) -> Resu
             },
             news => news?,
         };
-        let goes_on = match &mut news {
-            News::Whole(run) => {
-                store.ancestry(run).into_iter().for_each(|parent| run.adopt_steps_of(parent));
-                run.state == State::Live
-            }
+        let goes_on = match &news {
+            News::Whole(run) => run.state == State::Live,
             // It is read afresh, with its parent.
             News::Update(update) if update.resumes() => {
                 stream = Stream::new(store, entry);

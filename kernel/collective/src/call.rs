@@ -104,7 +104,7 @@ impl Call {
     }
 
     /// The size of the call's buffer in a group of `ranks`.
-    pub fn buffer_bytes(&self, ranks: usize) -> usize {
+    pub(crate) fn buffer_bytes(&self, ranks: usize) -> usize {
         let input = self.shape.iter().product::<usize>() * self.element.bytes();
         if self.op == Op::AllGather { input * ranks } else { input }
     }

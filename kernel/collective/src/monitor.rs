@@ -107,7 +107,7 @@ impl Monitor {
     }
 
     /// A backend calls this each time that it has looked for `rank` in a call, and found that it has not entered.
-    pub fn note_absence(&self, lane: Lane, rank: usize) {
+    pub(crate) fn note_absence(&self, lane: Lane, rank: usize) {
         if let Some(stall) = &mut lock(&self.activity).open[lane as usize] {
             stall.absent = Some((rank, stall.absent.map_or(1, |(_, looks)| looks + 1)));
         }

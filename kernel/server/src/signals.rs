@@ -20,9 +20,11 @@ impl Signals {
         self.shutdown.store(true, SeqCst);
     }
 
-    /// A shutdown that waits for the step, and then saves it.
+    /// A shutdown that waits for the step, and then saves it. A later interrupt ends that wait.
     pub(crate) fn preempt(&self) {
-        self.preemption.store(true, SeqCst);
+        if !self.preemption.swap(true, SeqCst) {
+            self.interrupts.store(0, SeqCst);
+        }
         self.shut_down();
     }
 

@@ -41,12 +41,16 @@ def write_clicks() -> None:
     lines = [",".join(map(str, [*ids[row], *weights[row], labels[row]])) for row in range(4)]
     (FOLDER / "clicks.csv").write_text("\n".join(["a,b,c,d,label", *lines, ""]))
     with (FOLDER / "clicks.tfrecord").open("wb") as file:
-        RecordWriter(file).write(example({"ids": ids.ravel().tolist(), "weights": weights.ravel().tolist(), "label": labels}))
+        RecordWriter(file).write(
+            example({"ids": ids.ravel().tolist(), "weights": weights.ravel().tolist(), "label": labels})
+        )
     with h5py.File(FOLDER / "clicks.h5", "w") as hdf5:
         hdf5.create_dataset("ids", data=ids, chunks=(3, 1), compression="gzip", shuffle=True)
         hdf5["weights"], hdf5["label"] = weights.astype(">f8"), np.array(labels, dtype="i2")[:, None]
         hdf5["more/text"] = [b"one", b"two"]
-        hdf5.create_dataset("more/long", data=np.arange(12, dtype="u1").repeat(100_000), chunks=250_000, compression="gzip")
+        hdf5.create_dataset(
+            "more/long", data=np.arange(12, dtype="u1").repeat(100_000), chunks=250_000, compression="gzip"
+        )
     writer = FileWriter(str(FOLDER / "clicks.mindrecord"), overwrite=True)
     writer.set_header_size(1 << 14)
     writer.set_page_size(1 << 15)

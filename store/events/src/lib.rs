@@ -1,12 +1,10 @@
-//! What a run records: types only.
-//!
-//! Invariant: the store digests an [`Event`] and does not keep it. But it keeps [`Overflow`], [`ScaleChange`],
-//! [`Placement`], [`FusionPlan`], [`Resumption`], [`Phase`] and [`CollectiveOp`] by position, so those change only as
-//! `docs/run-format.md` allows.
+//! What a run records: types only. The store digests an [`Event`] and does not keep it, so its form may change.
 
 mod inspection;
 mod ranks;
+pub mod series;
 mod steering;
+mod stored;
 
 use std::fmt;
 
@@ -15,32 +13,9 @@ use serde::{Deserialize, Serialize};
 pub use inspection::{FirstFault, Inspection, Role, SuspectRow, Verdict};
 pub use ranks::RankSet;
 pub use steering::{Action, Break, Order, Reply};
-
-/// The names of the series that every run has.
-pub mod series {
-    pub const LOSS: &str = "loss";
-    pub const LOSS_SCALE: &str = "loss_scale";
-    pub const LR: &str = "lr";
-    pub const GRAD_NORM: &str = "grad_norm";
-    pub const STEP_MS: &str = "step_ms";
-    /// Begins the name of every gauge.
-    pub const GAUGES: &str = "sys/";
-    /// Begins the name of every result of `evaluate`.
-    pub const EVALUATIONS: &str = "eval/";
-    pub const MEMORY_MIB: &str = "sys/memory_mib";
-    pub const GPU_MEMORY_MIB: &str = "sys/gpu_memory_mib";
-    pub const GPU_BUSY_PERCENT: &str = "sys/gpu_busy_percent";
-    pub const GPU_WATTS: &str = "sys/gpu_watts";
-    pub const GPU_CELSIUS: &str = "sys/gpu_celsius";
-    pub const SNAPSHOT_MS: &str = "sys/snapshot_ms";
-    pub const SNAPSHOTS_MIB: &str = "sys/snapshots_mib";
-    pub const CACHE_HIT_RATE: &str = "sys/cache_hit_rate";
-    pub const CACHE_EVICTIONS: &str = "sys/cache_evictions";
-    /// Begins the name of what an operation sent in a step. The operation follows, and then one of `COSTS`.
-    pub const OPERATIONS: &str = "sys/operations/";
-    pub const COSTS: [&str; 3] = ["/calls", "/bytes", "/ms"];
-    pub const BUILT_IN: [&str; 5] = [LOSS, LOSS_SCALE, LR, GRAD_NORM, STEP_MS];
-}
+pub use stored::{
+    CollectiveOp, FusionPlan, Origin, Overflow, Phase, Placement, PlannedBucket, Resumption, ScaleChange,
+};
 
 /// Names a run, alike on its ranks, in its checkpoints and in the store. It displays as 12 hexadecimal digits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -186,24 +161,6 @@ pub enum Witnessed {
     WaitOver,
 }
 
-/// The buckets in which gradients are reduced, from this step on.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct FusionPlan {
-    pub step: u64,
-    /// Empty unless a hand-written step reduces each optimizer's gradients by themselves.
-    pub optimizer: String,
-    /// In the order in which they start.
-    pub buckets: Vec<PlannedBucket>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct PlannedBucket {
-    /// `None` for a gradient that is reduced alone.
-    pub number: Option<u32>,
-    pub bytes: u64,
-    pub tensors: Vec<String>,
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GradientRange {
     pub tensor: String,
@@ -213,47 +170,12 @@ pub struct GradientRange {
     pub underflow: f32,
 }
 
-/// A part of a step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Phase {
-    Data,
-    Forward,
-    Backward,
-    Update,
-    /// Held up in a collective, or by the device.
-    Blocked,
-}
-
-impl Phase {
-    pub const WORK: [Self; 4] = [Self::Data, Self::Forward, Self::Backward, Self::Update];
-}
-
-impl fmt::Display for Phase {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
-
 /// Milliseconds, by [`Phase`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Phases {
     pub wall: [f32; 5],
     /// Without the time spent waiting for a core, where the system tells it.
     pub net: Option<[f32; 5]>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Resumption {
-    /// The id of the run whose state it is.
-    pub parent: String,
-    pub steps: u64,
-    pub updates: u64,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Placement {
-    pub host: String,
-    pub device: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -307,82 +229,6 @@ pub struct CallId {
 pub enum Lane {
     Model,
     Buckets,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum CollectiveOp {
-    AllReduce,
-    Broadcast,
-    AllGather,
-    ReduceScatter,
-    AllToAll,
-    Barrier,
-}
-
-impl fmt::Display for CollectiveOp {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::AllReduce => "all_reduce",
-            Self::Broadcast => "broadcast",
-            Self::AllGather => "all_gather",
-            Self::ReduceScatter => "reduce_scatter",
-            Self::AllToAll => "all_to_all",
-            Self::Barrier => "barrier",
-        })
-    }
-}
-
-/// Why a step was skipped, from the tests made before the gradients were summed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Overflow {
-    pub step: u64,
-    /// The ranks that failed the test of this origin, in rising order.
-    pub ranks: Vec<u32>,
-    /// The parameters whose gradient failed on those ranks, in backward order.
-    pub tensors: Vec<String>,
-    pub origin: Origin,
-}
-
-/// Where a value first stopped being finite.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Origin {
-    /// In the loss, before scaling. No scale can help.
-    Forward,
-    /// In a rank's own gradient.
-    Backward,
-    /// Only in the sum over the ranks.
-    Reduce,
-}
-
-impl fmt::Display for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Forward => "forward",
-            Self::Backward => "backward",
-            Self::Reduce => "reduce",
-        })
-    }
-}
-
-impl Overflow {
-    /// The first tensor and a count of the rest, as in `layers.1.bias +3`.
-    pub fn tensors_in_brief(&self) -> String {
-        match self.tensors.as_slice() {
-            [] => "no gradient".to_owned(),
-            [only] => only.clone(),
-            [first, rest @ ..] => format!("{first} +{}", rest.len()),
-        }
-    }
-}
-
-/// Recorded at the step that caused it, and used from the next.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ScaleChange {
-    pub step: u64,
-    pub from: f32,
-    pub to: f32,
 }
 
 /// How far a call of `Trainer::run` has come. It is shown, not stored.

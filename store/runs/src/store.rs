@@ -65,7 +65,7 @@ impl Store {
     /// It waits until the ranks have carried it out.
     pub fn steer(&self, id: &str, action: &Action) -> Result<Reply> {
         match &self.remote {
-            Some(remote) => remote.steer(id, action),
+            Some(remote) => remote.ask(&Question::Steer(id.to_owned(), action.clone())),
             None => crate::live::steer(&self.entry(id)?, action),
         }
     }
@@ -82,7 +82,7 @@ impl Store {
     /// The ids in the store, from the names of its files alone.
     pub fn ids(&self) -> Result<BTreeSet<String>> {
         if let Some(remote) = &self.remote {
-            return remote.ask(&Question::Ids);
+            return remote.ids();
         }
         let entries = match std::fs::read_dir(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(BTreeSet::new()),
@@ -156,14 +156,23 @@ impl Store {
         Stream::new(self, entry).catch_up()
     }
 
-    /// The parent of a run, with the steps of all its own ancestors, as far as the store has them.
-    pub fn ancestry(&self, run: &Run) -> Option<Run> {
-        let parent = |run: &Run| self.open(&self.entry(run.header.parent.as_ref()?).ok()?).ok();
-        let chain: Vec<Run> = std::iter::successors(parent(run), parent).take(MAX_ANCESTORS).collect();
-        chain.into_iter().rev().reduce(|older, mut younger| {
+    /// Gives a run the steps of its ancestors, as far as the store has them. Only a link that is down is an error.
+    pub fn add_ancestry(&self, run: &mut Run) -> Result<()> {
+        let mut chain: Vec<Run> = Vec::new();
+        while let Some(id) = chain.last().unwrap_or(run).header.parent.as_ref().filter(|_| chain.len() < MAX_ANCESTORS)
+        {
+            match self.entry(id).and_then(|entry| self.open(&entry)) {
+                Ok(parent) => chain.push(parent),
+                Err(error @ Error::LinkDown { .. }) => return Err(error),
+                Err(_) => break,
+            }
+        }
+        let parent = chain.into_iter().rev().reduce(|older, mut younger| {
             younger.adopt_steps_of(older);
             younger
-        })
+        });
+        parent.into_iter().for_each(|parent| run.adopt_steps_of(parent));
+        Ok(())
     }
 
     pub fn rename(&self, entry: &Entry, name: &str) -> Result<()> {

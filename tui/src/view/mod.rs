@@ -5,6 +5,7 @@
 mod buckets;
 mod chart;
 mod collectives;
+mod comparison;
 mod footer;
 mod header;
 mod numerics;

@@ -35,7 +35,7 @@ fn a_branch_sits_under_its_parent_and_the_two_compare() {
     for wish in screen.0.take_wishes() {
         let Wish::Compare(entry) = wish else { panic!("{wish:?}") };
         let mut run = store.open(&entry).unwrap();
-        store.ancestry(&run).into_iter().for_each(|parent| run.adopt_steps_of(parent));
+        store.add_ancestry(&mut run).unwrap();
         screen.0.compare(run);
     }
 

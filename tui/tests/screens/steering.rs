@@ -39,7 +39,7 @@ fn a_branch_is_drawn_over_the_steps_that_its_parent_went_on_to() {
     let resumed = Resumption { parent: record(&store, &diverging, None, State::Finished), steps: 150, updates: 150 };
     let branch = record(&store, &Fixture::healthy(2, 220), Some(resumed), State::Finished);
     let mut run = store.open(&store.entry(&branch).unwrap()).unwrap();
-    store.ancestry(&run).into_iter().for_each(|parent| run.adopt_steps_of(parent));
+    store.add_ancestry(&mut run).unwrap();
 
     let mut screen = Screen(Dashboard::new(run, Mode::Watch));
 

@@ -69,7 +69,8 @@ fn entry_of(node: &SyntaxNode, module: &str) -> Option<Entry> {
         let kind = if function.param_list()?.self_param().is_some() { "method" } else { "function" };
         return entry(owner.map_or(module.to_owned(), |owner| owner.to_string()), name_of(&function), kind, heading);
     }
-    let name = name_of(&ast::Adt::cast(node.clone())?)?;
+    let name =
+        ast::Adt::cast(node.clone()).map_or_else(|| name_of(&ast::Trait::cast(node.clone())?), |it| name_of(&it))?;
     entry(module.to_owned(), Some(name.clone()), "class", &name)
 }
 

@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::sync::LazyLock;
+use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::{Context, Result, bail};
 use regex::{Captures, Regex};
@@ -18,13 +19,22 @@ const PREPARED: &str = "prepared";
 
 impl BuildFolder {
     pub(super) fn note_prepared(&self, lines: &[String]) -> std::io::Result<()> {
-        let new: String = lines.iter().filter(|line| !self.is_prepared(line)).map(|line| format!("{line}\n")).collect();
+        let new: String = lines.iter().filter(|line| !self.is_listed(line)).map(|line| format!("{line}\n")).collect();
         let mut file = fs::File::options().create(true).append(true).open(self.path().with_file_name(PREPARED))?;
         std::io::Write::write_all(&mut file, new.as_bytes())
     }
 
     /// cargo would ask the registry even about crates that it has, unless it is told not to.
     pub(super) fn is_prepared(&self, line: &str) -> bool {
+        !self.is_preparing.load(SeqCst) && self.is_listed(line)
+    }
+
+    /// evcxr keeps its `:offline` in a file of cargo's, which it writes again only when it next compiles.
+    pub(super) fn forget_offline(&self) {
+        let _ = fs::remove_file(self.cell_dir().join(".cargo/config.toml"));
+    }
+
+    fn is_listed(&self, line: &str) -> bool {
         fs::read_to_string(self.path().with_file_name(PREPARED)).is_ok_and(|all| all.lines().any(|known| known == line))
     }
 
@@ -54,6 +64,9 @@ impl BuildFolder {
             lines.iter().map(|line| manifest_entry(&self.with_own_crate(line))).collect::<Result<BTreeMap<_, _>>>()?;
         let entries: String = crates.iter().map(|(name, source)| format!("{name} = {source}\n")).collect();
         fs::write(self.cell_dir().join("Cargo.toml"), self.cell_manifest() + &entries)?;
+        if lines.iter().any(|line| self.is_prepared(line)) {
+            self.forget_offline();
+        }
         let mut cargo = self.cargo("tree");
         cargo.args(lines.iter().all(|line| self.is_prepared(line)).then_some("--offline"));
         let output = cargo.args(["--edges=no-dev", "--prefix=depth", "--no-dedupe", "--format= {p} {f}"]).output()?;

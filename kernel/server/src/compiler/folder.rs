@@ -6,6 +6,7 @@
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result};
 
@@ -37,6 +38,8 @@ pub struct BuildFolder {
     path: PathBuf,
     pub(super) toolchain: Toolchain,
     target: Target,
+    /// Lines that were prepared before are then fetched again, since what they need may have changed.
+    pub(super) is_preparing: AtomicBool,
     _lock: File,
 }
 
@@ -83,7 +86,7 @@ impl BuildFolder {
             turn.lock().with_context(unusable)?;
         }
         let (path, lock) = claim(&pool).with_context(unusable)?;
-        let folder = Self { path, toolchain, target, _lock: lock };
+        let folder = Self { path, toolchain, target, is_preparing: AtomicBool::new(false), _lock: lock };
         folder.copy_a_warm_one(&pool, report);
         folder.write_sources().with_context(unusable)?;
         folder.mend_candle(report).context("cannot prepare candle for the rank runtime")?;
@@ -147,6 +150,7 @@ impl BuildFolder {
 
     /// Writes only what differs, so that cargo rebuilds only that.
     fn write_sources(&self) -> std::io::Result<()> {
+        self.forget_offline();
         let cell_manifest = self.cell_manifest();
         let config = CARGO_CONFIG.to_owned() + super::abridged::CARGO_CONFIG + &self.target.set_up(&self.path)?;
         let own =

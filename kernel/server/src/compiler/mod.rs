@@ -120,8 +120,12 @@ impl Compiler {
         self.ready.as_ref().is_some_and(|ready| !ready.toolchain.is_unchanged())
     }
 
+    pub(crate) fn begin_preparing(&self) {
+        self.ready.iter().for_each(|ready| ready.is_preparing.store(true, std::sync::atomic::Ordering::SeqCst));
+    }
+
     pub(crate) fn note_prepared(&self, lines: &[String]) -> std::io::Result<()> {
-        self.ready.as_ref().map_or(Ok(()), |ready| ready.note_prepared(lines))
+        self.ready.iter().try_for_each(|ready| ready.note_prepared(lines))
     }
 
     /// Whether these `:dep` lines would build the runtime otherwise than `before` do.

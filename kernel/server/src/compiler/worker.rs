@@ -87,6 +87,7 @@ fn work(
             && std::mem::replace(&mut is_kept_offline, folder.is_prepared(line)) | is_kept_offline
         {
             let _ = evcxr.execute(if is_kept_offline { ":offline 1" } else { ":offline 0" });
+            folder.forget_offline();
         }
         let result = match request {
             Request::Evaluate(code) => evcxr.execute(&folder.with_own_crate(&code)),

@@ -28,6 +28,8 @@ use request::Request;
 
 /// Time for the last replies to leave their sockets.
 const LINGER: Duration = Duration::from_millis(50);
+/// How long a preempted kernel whose parent is gone waits for its step and its checkpoint.
+const ORPHAN_PATIENCE: Duration = Duration::from_secs(120);
 
 enum Outgoing {
     Shell(JupyterMessage),
@@ -81,6 +83,7 @@ async fn run(info: ConnectionInfo, session: Session, signals: Arc<Signals>) -> R
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let mut warning = signal(SignalKind::user_defined1())?;
     let (parent, mut second) = (watched_parent(), tokio::time::interval(Duration::from_secs(1)));
+    let mut orphaned_at = None;
     // A failed send means that its client has gone, which is no reason to stop.
     loop {
         tokio::select! {
@@ -110,6 +113,9 @@ async fn run(info: ConnectionInfo, session: Session, signals: Arc<Signals>) -> R
             },
             _ = second.tick() => if parent.is_some_and(|parent| parent != std::os::unix::process::parent_id()) {
                 signals.shut_down();
+                if orphaned_at.get_or_insert_with(std::time::Instant::now).elapsed() > ORPHAN_PATIENCE {
+                    signals.interrupt();
+                }
             },
         }
         cells.take_if(|_| signals.is_shutting_down());

@@ -163,7 +163,7 @@ impl Ranks {
 
     /// The run that was last at work is sealed as preempted, for this reason.
     pub(crate) fn note_preemption(&self, reason: String) {
-        self.recorder.inlet().note_preemption(reason);
+        self.recorder.tell(move |book| book.note_preemption(reason));
     }
 
     /// Runs a task on every living rank.

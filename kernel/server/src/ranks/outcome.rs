@@ -10,6 +10,8 @@ use crate::compiler::Ran;
 
 #[derive(Default)]
 pub(crate) struct Outcome {
+    /// A rank or a server was gone before the task began.
+    pub(crate) had_losses: bool,
     pub(crate) failures: Vec<(usize, Failure)>,
     /// The ranks that were lost during the task, or since the last one.
     pub(crate) lost: Vec<(usize, Loss)>,

@@ -34,10 +34,6 @@ impl Inlet {
         let _ = self.0.send(Some(Box::new(move |book| book.record(rank, record))));
     }
 
-    pub(super) fn note_preemption(&self, reason: String) {
-        let _ = self.0.send(Some(Box::new(move |book| book.note_preemption(reason))));
-    }
-
     pub(super) fn note_exit(&self, rank: usize, loss: Loss) {
         let _ = self.0.send(Some(Box::new(move |book| book.note_exit(rank, loss))));
     }

@@ -82,7 +82,11 @@ pub(super) fn supervise(ranks: &mut Ranks, terms: Terms<'_>, signals: &Signals, 
         stages: (0..ranks.size())
             .map(|rank| if workers.contains(rank) { Stage::Working } else { Stage::Done })
             .collect(),
-        outcome: Outcome { steps: vec![VecDeque::new(); ranks.size()], ..Outcome::default() },
+        outcome: Outcome {
+            had_losses: ranks.has_losses(),
+            steps: vec![VecDeque::new(); ranks.size()],
+            ..Outcome::default()
+        },
         output: Output::new(&workers, speakers.collect()),
         untold_departures: Vec::new(),
         waits: Waits::default(),
@@ -300,7 +304,7 @@ impl Supervision<'_> {
         let working = self.working().collect::<Vec<_>>().into_iter();
         // A rank that only waits for another is released when that one is killed, and keeps its model.
         let stuck = working.clone().filter(|&rank| !self.waits.is_waiting(rank));
-        if signals.is_preempted() {
+        if signals.is_preempted() && signals.interrupts() == 0 {
             // A step may be long, and the scheduler has its own limit.
         } else if overdue && signals.is_shutting_down() {
             self.outcome.killed_on_request = true;

@@ -42,6 +42,7 @@ pub(super) fn explain(outcome: &Outcome, history: &History) -> CellError {
         Some(FailureKind::Panic) if !outcome.has_losses() => "Panic",
         Some(FailureKind::Error) if !outcome.has_losses() => "Error",
         Some(FailureKind::Interrupted) if !outcome.has_losses() => "Interrupted",
+        Some(FailureKind::Released) if !outcome.has_losses() && !outcome.had_losses => "Error",
         _ => "RankLost",
     };
     CellError::new(kind, text.trim_end())

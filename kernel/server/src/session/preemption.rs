@@ -9,6 +9,9 @@ use crate::shown::Shown;
 impl Session {
     /// No cell is left to show anything in, so it speaks in the kernel's log.
     pub(crate) fn save_for_later(&mut self) {
+        if self.recovery.is_some() {
+            eprintln!("the last steps are not saved: a recovery was not finished");
+        }
         let Some(ranks) = self.ranks.as_mut().filter(|ranks| ranks.has_trainer) else { return };
         let log = &mut |shown| {
             if let Shown::Text(_, text) = shown {

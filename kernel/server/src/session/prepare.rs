@@ -42,6 +42,7 @@ pub fn prepare(notebook: &Path, cells: &[String], devices: Devices, report: &mut
         _ => {}
     });
     ready.map_err(failed)?;
+    compiler.begin_preparing();
     for line in &lines {
         report(&format!("building {line}"), true);
         as_command(compiler.ask_without_ranks(Request::Evaluate(line.clone()))).map_err(failed)?;

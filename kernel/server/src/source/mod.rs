@@ -5,14 +5,16 @@
 mod command;
 mod completeness;
 mod diagnostics;
+mod help;
 mod history;
 pub mod parameters;
 mod rewrite;
 mod steering;
 
-pub(crate) use command::{Command, HELP, command_names, help_for, marked_lines, split_commands};
+pub(crate) use command::{Command, marked_lines, split_commands};
 pub(crate) use completeness::{Completeness, completeness};
 pub(crate) use diagnostics::render_compile_errors;
+pub(crate) use help::{HELP, command_names, help_for};
 pub(crate) use history::History;
 pub(crate) use rewrite::{Cell, as_written};
 pub(crate) use steering::Steering;

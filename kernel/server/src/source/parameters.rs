@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ra_ap_syntax::ast::{self, HasName};
+use ra_ap_syntax::ast::{self, HasName, LiteralKind};
 use ra_ap_syntax::{AstNode, Edition, SourceFile};
 
 use super::marked_lines;
@@ -10,27 +10,36 @@ use super::marked_lines;
 const OPENING: &str = "fn cell() {";
 
 pub fn names(cell: &str) -> Vec<String> {
-    find(cell).into_iter().map(|(name, _)| name).collect()
+    find(cell).into_iter().map(|binding| binding.name).collect()
 }
 
 /// The cell with another value for the first binding of `name`. Its type, if it has one, stays.
 ///
-/// In place of a string, the value needs no quotes. In place of a float, it needs no point.
+/// In place of a string, the value needs no quotes. In place of a number it needs no suffix, and no point.
 pub fn set(cell: &str, name: &str, value: &str) -> Option<String> {
-    let (_, place) = find(cell).into_iter().find(|(known, _)| known == name)?;
-    let old = &cell[place.clone()];
-    let value = if old.starts_with('"') && old.ends_with('"') && !value.starts_with('"') {
-        format!("{value:?}")
-    } else if old.parse::<f64>().is_ok() && old.parse::<i128>().is_err() && value.parse::<i128>().is_ok() {
-        format!("{value}.0")
-    } else {
-        value.to_owned()
+    let Binding { place, literal, .. } = find(cell).into_iter().find(|binding| binding.name == name)?;
+    let is_whole = value.replace('_', "").parse::<i128>().is_ok();
+    let is_number = value.replace('_', "").parse::<f64>().is_ok_and(f64::is_finite);
+    let value = match literal {
+        Some(LiteralKind::String(_)) if !value.starts_with('"') => format!("{value:?}"),
+        Some(LiteralKind::IntNumber(old)) if is_number => format!("{value}{}", old.suffix().unwrap_or("")),
+        Some(LiteralKind::FloatNumber(old)) if is_number => {
+            format!("{value}{}{}", if is_whole { ".0" } else { "" }, old.suffix().unwrap_or(""))
+        }
+        _ => value.to_owned(),
     };
     Some([&cell[..place.start], &value, &cell[place.end..]].concat())
 }
 
-/// Each name, with the place of its value.
-fn find(cell: &str) -> Vec<(String, Range<usize>)> {
+struct Binding {
+    name: String,
+    /// Of its value.
+    place: Range<usize>,
+    /// What that is, under any minus sign.
+    literal: Option<LiteralKind>,
+}
+
+fn find(cell: &str) -> Vec<Binding> {
     let blanked =
         marked_lines(cell).map(|(line, is_command)| if is_command { " ".repeat(line.len()) } else { line.to_owned() });
     let file =
@@ -43,8 +52,10 @@ fn find(cell: &str) -> Vec<(String, Range<usize>)> {
             _ => return None,
         };
         let place = Range::<usize>::from(value.syntax().text_range());
-        Some((name.text().to_string(), place.start - OPENING.len()..place.end - OPENING.len()))
-            .filter(|(_, it)| it.end <= cell.len())
+        let place = place.start - OPENING.len()..place.end - OPENING.len();
+        let unsigned = if let ast::Expr::PrefixExpr(signed) = &value { signed.expr()? } else { value };
+        let literal = ast::Literal::cast(unsigned.syntax().clone()).map(|literal| literal.kind());
+        (place.end <= cell.len()).then(|| Binding { name: name.text().to_string(), place, literal })
     };
     statements.filter_map(binding).collect()
 }
@@ -61,5 +72,20 @@ mod tests {
         assert_eq!(set(cell, "DIR", r"c\d").unwrap(), cell.replace("a;b", r"c\\d"));
         assert_eq!(set(cell, "DIR", "\"x\"").unwrap(), cell.replace("a;b", "x"));
         assert_eq!(set(cell, "steps", "2"), None);
+    }
+
+    #[test]
+    fn a_literal_keeps_its_type() {
+        for (old, given, new) in [
+            ("2000u64", "100_000", "100_000u64"),
+            ("3e-3f32", "0.01", "0.01f32"),
+            ("-1_000.0", "5", "5.0"),
+            ("1f32", "-2", "-2f32"),
+            ("7u8", "u8::MAX", "u8::MAX"),
+            ("r\"a\"", "b", "\"b\""),
+            ("[1, 2]", "[3]", "[3]"),
+        ] {
+            assert_eq!(set(&format!("let x = {old};"), "x", given), Some(format!("let x = {new};")));
+        }
     }
 }

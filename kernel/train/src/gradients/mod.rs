@@ -33,7 +33,9 @@ pub(crate) use watch::{is_finite, watching};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reducer {
+    /// The mean over the ranks, and the default.
     Mean,
+    /// The sum over the ranks.
     Sum,
     /// Gradients that are orthogonal add, and those that are parallel average.
     AdaSumGrad,

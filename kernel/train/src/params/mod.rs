@@ -34,8 +34,11 @@ pub(crate) type Tensors = std::collections::HashMap<String, Tensor>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {
+    /// Full precision.
     F32,
+    /// It overflows above 65,504, and needs a loss scale.
     F16,
+    /// It has the range of f32, with fewer digits than f16.
     Bf16,
 }
 

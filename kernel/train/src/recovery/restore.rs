@@ -110,12 +110,9 @@ impl Restorer {
                 registry::runs().iter().filter(|run| run.first_id == id).try_for_each(|run| run.adopt(&choices))?;
                 let reached = facts.steps;
                 self.restore_trainer(id, &name, *facts)?;
-                registry::runs()
-                    .iter()
-                    .find(|run| run.first_id == id)
-                    .into_iter()
-                    .zip([choices])
-                    .for_each(|(run, it)| run.inherit(it, reached));
+                if let Some(run) = registry::runs().iter().find(|run| run.first_id == id) {
+                    run.inherit(choices, reached);
+                }
             }
             Piece::End => {
                 let Some((params, is_held)) = self.model.take() else { return Ok(()) };

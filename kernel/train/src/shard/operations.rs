@@ -40,7 +40,7 @@ impl Sharded {
     }
 
     /// The shape of the whole.
-    pub fn dims(&self) -> &[usize] {
+    pub(super) fn dims(&self) -> &[usize] {
         &self.shape
     }
 

@@ -75,7 +75,7 @@ impl TrainerBuilder {
         Self { loader: Some(loader), ..self }
     }
 
-    /// An `Sgd`, an `AdamW` or your own `Optimizer`, for the parameters that no other takes. Its name is `default`.
+    /// `Sgd`, `AdamW`, `Ftrl` or your own `Optimizer`, for the parameters that no other takes. Its name is `default`.
     pub fn optimizer(self, optimizer: impl Rule) -> Self {
         self.set(|settings| {
             settings.groups.retain(|group| group.takes.is_some());

@@ -75,6 +75,10 @@ impl Run {
                 "{name} stopped after step {step}, and nothing is kept, since it has no .checkpoints(..)"
             ));
         };
+        // It may not have resumed yet, and the newest checkpoint is the one that the next attempt takes.
+        if step == 0 {
+            return Ok(format!("{name} stopped before its first step"));
+        }
         self.check_not_torn()?;
         let world = Group::world_of(&self.context).on_behalf_of("the last checkpoint");
         let is_saved = || {

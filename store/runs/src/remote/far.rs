@@ -54,13 +54,11 @@ impl Far {
         match question {
             Question::Open(_) => Err("a store is open".into()),
             Question::Ids => json(self.store.ids()?),
-            Question::List => json(self.store.list()?.runs),
-            Question::Find(wanted) => json(self.store.find(&wanted)?),
-            Question::Entry(id) => json(self.store.entry(&id)?),
+            Question::List => self.work_out(|store| Ok(store.list()?.runs)),
+            Question::Find(wanted) => self.work_out(move |store| store.find(&wanted)),
+            Question::Entry(id) => self.work_out(move |store| store.entry(&id)),
             Question::Follow(entry, copied) => self.begin(move |store, items| follow(store, &entry, copied, items)),
-            Question::Steer(id, action) => {
-                self.begin(move |store, items| Ok(items.send(Item::Reply(store.steer(&id, &action)?))?))
-            }
+            Question::Steer(id, action) => self.work_out(move |store| store.steer(&id, &action)),
             Question::Poll(job) => {
                 let job = self.jobs.get(&job).ok_or("there is no such job")?;
                 let (mut items, mut next) = (Vec::new(), job.recv_timeout(FIRST_WAIT).ok());
@@ -72,8 +70,18 @@ impl Far {
                 }
                 Ok(postcard::to_stdvec(&items)?)
             }
-            Question::Forget(job) => json(self.jobs.remove(&job).is_some()),
+            Question::Forget(job) => {
+                self.jobs.remove(&job);
+                json(())
+            }
         }
+    }
+
+    fn work_out<T: Serialize>(
+        &mut self,
+        answer: impl FnOnce(&Store) -> crate::Result<T> + Send + 'static,
+    ) -> Result<Vec<u8>, Failure> {
+        self.begin(move |store, items| Ok(items.send(Item::Answer(json(answer(store)?)?))?))
     }
 
     fn begin(

@@ -30,10 +30,11 @@ pub(crate) enum Question {
     /// The first. Up to `Steer`, each is answered with JSON.
     Open(Option<PathBuf>),
     Ids,
+    /// Up to `Steer`, each begins a job, and is answered with its number.
     List,
     Find(String),
     Entry(String),
-    /// These two begin a job, and are answered with its number. This one's viewer has so many bytes of the run's blocks.
+    /// The viewer has so many bytes of the run's blocks.
     Follow(Box<Entry>, u64),
     Steer(String, Action),
     /// Answered with postcard of the job's new `Item`s.
@@ -55,7 +56,8 @@ enum Item {
     },
     /// A frame.
     Update(Vec<u8>),
-    Reply(rankbook_events::Reply),
+    /// JSON, from a job that gives nothing else.
+    Answer(Vec<u8>),
     Failed(String),
 }
 

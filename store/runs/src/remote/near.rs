@@ -1,13 +1,12 @@
 //! The viewer's end. It keeps a copy of each run's blocks, so that drawing never waits for the link.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use rankbook_events::{Action, Reply};
 use serde::de::DeserializeOwned;
 
 use super::link::Link;
@@ -65,8 +64,16 @@ impl Remote {
         Ok((Self { command, path, state, copies: Mutex::default() }, found))
     }
 
-    pub(crate) fn ask<T: DeserializeOwned>(&self, question: &Question) -> Result<T> {
-        self.decoded(serde_json::from_slice(&self.exchange(question, None)?.0))
+    pub(crate) fn ids(&self) -> Result<BTreeSet<String>> {
+        self.decoded(serde_json::from_slice(&self.exchange(&Question::Ids, None)?.0))
+    }
+
+    /// For a question that begins a job with one answer.
+    pub(crate) fn ask<T: DeserializeOwned>(self: &Arc<Self>, question: &Question) -> Result<T> {
+        match self.begin(question)?.next()? {
+            Item::Answer(answer) => self.decoded(serde_json::from_slice(&answer)),
+            _ => Err(self.down("it has answered out of turn")),
+        }
     }
 
     pub(crate) fn follow(self: &Arc<Self>, entry: &Entry) -> Result<Following> {
@@ -79,13 +86,6 @@ impl Remote {
             copy,
             path: entry.path.clone(),
         })
-    }
-
-    pub(crate) fn steer(self: &Arc<Self>, id: &str, action: &Action) -> Result<Reply> {
-        match self.begin(&Question::Steer(id.to_owned(), action.clone()))?.next()? {
-            Item::Reply(reply) => Ok(reply),
-            _ => Err(self.down("it has answered out of turn")),
-        }
     }
 
     fn begin(self: &Arc<Self>, question: &Question) -> Result<Job> {

@@ -176,7 +176,7 @@ fn a_chain_of_runs_is_one_curve_without_the_steps_that_a_branch_left_behind() {
     }
 
     let mut run = load(&store, "latest").unwrap();
-    run.adopt_steps_of(store.ancestry(&run).unwrap());
+    store.add_ancestry(&mut run).unwrap();
 
     assert_eq!(run.mean_losses().values(1..=20), [&[1.0; 10][..], &[1.1; 5], &[1.2; 5]].concat());
     assert_eq!(run.updates_until(20), 20);

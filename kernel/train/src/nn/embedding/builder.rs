@@ -12,6 +12,7 @@ use crate::{Result, refuse};
 pub enum Target {
     /// Only the rows that are looked up go to the device.
     Host,
+    /// The table, or its cache, is on the device.
     Device,
 }
 

@@ -1,0 +1,24 @@
+//! The names of the series that every run has.
+
+pub const LOSS: &str = "loss";
+pub const LOSS_SCALE: &str = "loss_scale";
+pub const LR: &str = "lr";
+pub const GRAD_NORM: &str = "grad_norm";
+pub const STEP_MS: &str = "step_ms";
+/// Begins the name of every gauge.
+pub const GAUGES: &str = "sys/";
+/// Begins the name of every result of `evaluate`.
+pub const EVALUATIONS: &str = "eval/";
+pub const MEMORY_MIB: &str = "sys/memory_mib";
+pub const GPU_MEMORY_MIB: &str = "sys/gpu_memory_mib";
+pub const GPU_BUSY_PERCENT: &str = "sys/gpu_busy_percent";
+pub const GPU_WATTS: &str = "sys/gpu_watts";
+pub const GPU_CELSIUS: &str = "sys/gpu_celsius";
+pub const SNAPSHOT_MS: &str = "sys/snapshot_ms";
+pub const SNAPSHOTS_MIB: &str = "sys/snapshots_mib";
+pub const CACHE_HIT_RATE: &str = "sys/cache_hit_rate";
+pub const CACHE_EVICTIONS: &str = "sys/cache_evictions";
+/// Begins the name of what an operation sent in a step. The operation follows, and then one of `COSTS`.
+pub const OPERATIONS: &str = "sys/operations/";
+pub const COSTS: [&str; 3] = ["/calls", "/bytes", "/ms"];
+pub const BUILT_IN: [&str; 5] = [LOSS, LOSS_SCALE, LR, GRAD_NORM, STEP_MS];
