@@ -116,8 +116,7 @@ fn a_failure_in_the_background_is_told_and_a_rewound_run_recovers_as_it_was() {
     assert_has(&kernel.ok(":rewind 10\n:skip 15").stdout, "Undone: set_loss after step 20.");
 
     signal(kernel.rank_pids()[1], Signal::KILL);
-    kernel.ok(":resume");
-    kernel.error(":wait", "RankLost");
+    kernel.error(":resume\n:wait", "RankLost");
     kernel.ok(":recover\n:resume\n:wait");
 
     assert_eq!(steps(&mut kernel), [120; 2]);

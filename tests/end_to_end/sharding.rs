@@ -50,7 +50,7 @@ fn wide_deep_learns_the_same_in_every_mode_and_reads_hdf5() {
     let output = kernel
         .ok(&format!(
             "{}{every_mode} {{\nlet epochs = 1;\n{training}\n{}\n}}",
-            definitions.replace("192", "160"),
+            definitions.replace("192", "180"),
             cells[4]
         ))
         .stdout;

@@ -78,7 +78,8 @@ class Protocol(jupyter_kernel_test.KernelTests):
 
             self.assertEqual(self.ask("kernel_info_request")["implementation"], "rankbook")
             self.assertEqual(self.ask("complete_request", code="trai", cursor_pos=4)["matches"], ["trainer"])
-            self.assertEqual(self.ask("complete_request", code="trainer.ru", cursor_pos=10)["matches"], ["run"])
+            completed = self.ask("complete_request", code="trainer.ru", cursor_pos=10)
+            self.assertEqual(completed["matches"], ["run", "run_until"])
             described = self.ask("inspect_request", code="trainer.run(", cursor_pos=12)
             self.assertIn("more steps", described["data"]["text/plain"])
             self.assertEqual(self.ask("is_complete_request", code="{")["indent"], "    ")

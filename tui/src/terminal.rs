@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Stdout, stdin, stdout};
+use std::mem::ManuallyDrop;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Once};
@@ -19,7 +20,8 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGTSTP};
 static TAKEN: AtomicBool = AtomicBool::new(false);
 
 pub(crate) struct Screen {
-    terminal: Terminal<CrosstermBackend<Stdout>>,
+    /// Its own drop would panic once the terminal is gone. `give_back` does that work.
+    terminal: ManuallyDrop<Terminal<CrosstermBackend<Stdout>>>,
     told_to_end: Arc<AtomicBool>,
     keyboard: File,
 }
@@ -38,8 +40,8 @@ impl Screen {
         // The one that crossterm reads.
         let keyboard =
             if stdin().is_terminal() { stdin().as_fd().try_clone_to_owned()?.into() } else { File::open("/dev/tty")? };
-        let screen =
-            Self { keyboard, terminal: Terminal::new(CrosstermBackend::new(stdout()))?, told_to_end: Arc::default() };
+        let terminal = ManuallyDrop::new(Terminal::new(CrosstermBackend::new(stdout()))?);
+        let screen = Self { keyboard, terminal, told_to_end: Arc::default() };
         for signal in [SIGTERM, SIGINT, SIGHUP] {
             signal_hook::flag::register(signal, screen.told_to_end.clone())?;
         }

@@ -36,6 +36,10 @@ struct Opened {
 impl Opened {
     fn new(path: &Path, names: &[String]) -> Result<Self> {
         let file = Hdf5File::open(path).map_err(|error| fault(path, format!("it cannot be read as HDF5 ({error})")))?;
+        let (length, whole) = (std::fs::metadata(path)?.len(), file.superblock().eof_address);
+        if length < whole {
+            return Err(fault(path, format!("it is cut short, at {length} of its {whole} bytes")));
+        }
         let column = |name: &String| {
             let found = file.dataset(name).map_err(|error| {
                 let all = file.root_group().and_then(|root| root.datasets()).unwrap_or_default();
