@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rankbook_events::{Event, Placement, Progress, Reply, RunId, RunSetup, Shaping};
-use rankbook_train::context::Recorder;
+use rankbook_train::recorder::Recorder;
 use rankbook_wire::{self as wire, FromRank, Record};
 
 use crate::{lock, machine};

@@ -8,8 +8,9 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, ensure};
 use rankbook_collective::shm;
 use rankbook_events::{Event, Progress, RunId, RunSetup, Shaping};
-use rankbook_train::context::{Context, Recorder};
+use rankbook_train::context::Context;
 use rankbook_train::prelude::*;
+use rankbook_train::recorder::Recorder;
 
 use crate::{Args, collectives, training};
 

@@ -6,7 +6,8 @@ use candle_core::Device;
 use rankbook_collective::shm;
 use rankbook_events::{Event, Progress, Reply, RunId, RunSetup, Shaping};
 
-use crate::context::{Context, Recorder};
+use crate::context::Context;
+use crate::recorder::Recorder;
 
 pub(crate) fn context() -> Arc<Context> {
     let memory = shm::create_memory().expect("a process can have anonymous memory");

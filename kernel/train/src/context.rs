@@ -7,32 +7,15 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use candle_core::Device;
 use rankbook_collective::{Communicator, Departure, Error, Timing};
-use rankbook_events::{Event, Overflow, Progress, Reply, RunId, RunSetup, Shaping};
+use rankbook_events::{Event, Overflow, RunId};
 
 use crate::costs::Costs;
 use crate::lock;
 use crate::mailbox::Mailbox;
+use crate::recorder::Recorder;
 use crate::stopwatch::while_blocked;
 use crate::tables::Servers;
 use crate::trainer::StepOutcome;
-
-/// Takes a rank's history. Nothing that is called between two steps of a `run` may wait for a disk or a peer.
-pub trait Recorder: Send + Sync {
-    fn begin(&self, run: RunId, setup: RunSetup);
-    fn event(&self, run: RunId, event: Event);
-    /// Called when it changes: whether the last attempt at a step failed.
-    fn failing(&self, run: RunId, failing: bool);
-    fn end(&self, run: RunId);
-    fn progress(&self, progress: Progress);
-    /// A line for the user, about all ranks.
-    fn notice(&self, text: String);
-    /// The answer to the oldest order that has none.
-    fn reply(&self, reply: Reply);
-    /// Training has stopped at a `:break`, for this reason.
-    fn halted(&self, why: String);
-    /// More of what a replay of the running cell will need. It must outlast this rank.
-    fn remember(&self, memos: Vec<u8>, shaping: Option<Shaping>);
-}
 
 /// An error that rankbook raised. candle's error type carries only its text.
 #[derive(Clone, Debug)]

@@ -24,6 +24,7 @@ mod nn;
 mod optimizer;
 mod params;
 mod random;
+pub mod recorder;
 pub mod recovery;
 mod shard;
 mod stopwatch;

@@ -5,6 +5,7 @@ mod desk;
 mod merge;
 mod outcome;
 mod output;
+mod printer;
 mod process;
 mod progress;
 mod rank;

@@ -6,24 +6,13 @@ use std::time::{Duration, Instant};
 use rankbook_events::RankSet;
 
 use super::merge::Merge;
-use crate::compiler::{CHANGED_TYPE, PANICKED};
+use super::printer::Printer;
 use crate::shown::{Forms, Shown, Sink, Stream, aside, plain};
 
 /// How long a line waits for the other ranks to print it too.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// What one rank and all ranks together may print in a task. A client that is flooded loses the message that says the
-/// cell has ended.
-const TEXT_BYTES: (usize, usize) = (1 << 20, 8 << 20);
-const RICH_BYTES: (usize, usize) = (16 << 20, 64 << 20);
-/// The least that a line and a display count for, since each costs memory and a label.
-const LEAST_BYTES: (usize, usize) = (32, 16 << 10);
 /// A line that is longer is taken in pieces.
 const LINE_BYTES: usize = 64 << 10;
-
-const MARK: &[u8] = b"EVCXR_";
-const USER_ERROR: &str = "EVCXR_ERROR_OCCURRED";
-const BEGIN_RICH: &str = "EVCXR_BEGIN_CONTENT ";
-const END_RICH: &str = "EVCXR_END_CONTENT";
 
 pub(super) struct Output {
     /// By stream.
@@ -34,23 +23,10 @@ pub(super) struct Output {
     is_flood_named: bool,
 }
 
-#[derive(Default)]
-struct Printer {
-    /// By stream: a line that has not ended, and since when.
-    unfinished: [(Vec<u8>, Option<Instant>); 2],
-    text_room: usize,
-    rich_room: usize,
-    is_cut: bool,
-    /// MIME types and contents, which evcxr's convention puts between two marks on standard output.
-    rich: Vec<(String, String)>,
-    in_rich: bool,
-}
-
 impl Output {
     /// Of the ranks that are no `speakers`, only evcxr's marks are read.
     pub(super) fn new(ranks: &RankSet, speakers: RankSet) -> Self {
-        let share = |(own, all): (usize, usize)| own.min(all / speakers.len().max(1));
-        let printer = || Printer { text_room: share(TEXT_BYTES), rich_room: share(RICH_BYTES), ..Printer::default() };
+        let printer = || Printer::one_of(speakers.len());
         let (printers, heard) = (ranks.iter().map(|rank| (rank, printer())).collect(), Vec::from_iter(speakers.iter()));
         let merges = [Merge::new(&heard), Merge::new(&heard)];
         Self { merges, printers, speakers, changed_types: Vec::new(), is_flood_named: false }
@@ -121,72 +97,16 @@ impl Output {
 
     fn release(&mut self, rank: usize, stream: Stream, printed_at: Instant) {
         let Some(printer) = self.printers.get_mut(&rank) else { return };
-        let (bytes, _) = std::mem::take(&mut printer.unfinished[stream as usize]);
-        let whole = String::from_utf8_lossy(&bytes);
-        let line =
-            if stream == Stream::Stdout { printer.without_marks(&whole, &mut self.changed_types) } else { &whole };
-        if line.is_empty() {
-            return;
+        let line = printer.take_line(stream, &mut self.changed_types);
+        if !line.is_empty() {
+            self.merges[stream as usize].push(rank, line, printed_at);
         }
-        let fits = line.floor_char_boundary(printer.text_room);
-        printer.is_cut |= fits < line.len();
-        printer.text_room = printer.text_room.saturating_sub(line.len().max(LEAST_BYTES.0));
-        if fits > 0 {
-            self.merges[stream as usize].push(rank, line[..fits].to_owned(), printed_at);
-        }
-    }
-}
-
-impl Printer {
-    /// Once its output is cut, only evcxr's marks matter, and a flood need not be taken apart into lines.
-    fn skips(&mut self, stream: Stream, bytes: &[u8]) -> bool {
-        let (begun, _) = &mut self.unfinished[stream as usize];
-        let has_mark = || [&begun[..], bytes].concat().windows(MARK.len()).any(|window| window == MARK);
-        let skips = self.is_cut && self.text_room == 0 && !self.in_rich && bytes.len() >= MARK.len() && !has_mark();
-        if skips {
-            *begun = bytes[bytes.len() - MARK.len()..].to_vec();
-        }
-        skips
-    }
-
-    /// evcxr's generated code speaks through standard output. Its marks may follow text that has no newline.
-    fn without_marks<'a>(&mut self, line: &'a str, changed_types: &mut Vec<String>) -> &'a str {
-        let bare = line.trim_end_matches('\n');
-        if let Some(before) = bare.strip_suffix(PANICKED).or_else(|| bare.strip_suffix(USER_ERROR)) {
-            before
-        } else if let Some((before, name)) = bare.split_once(CHANGED_TYPE) {
-            changed_types.push(name.to_owned());
-            before
-        } else if let Some((before, mime)) = bare.split_once(BEGIN_RICH) {
-            self.in_rich = true;
-            if self.afford_rich(mime.len().max(LEAST_BYTES.1)) {
-                self.rich.push((mime.trim().to_owned(), String::new()));
-            }
-            before
-        } else if self.in_rich {
-            self.in_rich = bare != END_RICH;
-            if self.in_rich && self.rich_room > 0 {
-                match (self.afford_rich(line.len()), self.rich.last_mut()) {
-                    (true, Some((_, content))) => content.push_str(line),
-                    // Half of a picture is none.
-                    _ => drop(self.rich.pop()),
-                }
-            }
-            ""
-        } else {
-            line
-        }
-    }
-
-    fn afford_rich(&mut self, bytes: usize) -> bool {
-        self.rich_room = self.rich_room.saturating_sub(bytes);
-        self.is_cut |= self.rich_room == 0;
-        self.rich_room > 0
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::printer::{BEGIN_RICH, END_RICH};
     use super::*;
 
     fn shown(ranks: usize, printed: impl Fn(usize) -> String) -> Vec<Shown> {

@@ -38,8 +38,9 @@ use std::time::Duration;
 use rankbook_collective::{Departure, shm};
 use rankbook_events::{Action, Event, Order, Progress, Reply, RunId, RunSetup, Shaping};
 
-use crate::context::{Context, Recorder};
+use crate::context::Context;
 use crate::prelude::*;
+use crate::recorder::Recorder;
 use crate::tables::{Line, Server};
 
 const DEADLINE: Duration = Duration::from_secs(120);
