@@ -180,7 +180,7 @@ thread_local! {
 }
 
 #[cfg(target_arch = "x86_64")]
-fn is_allowed(_lanes: usize) -> bool {
+pub(crate) fn is_allowed(_lanes: usize) -> bool {
     #[cfg(test)]
     return _lanes <= MAX_LANES.get();
     #[cfg(not(test))]

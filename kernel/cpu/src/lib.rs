@@ -3,6 +3,8 @@
 //! Invariant: a result does not depend on the number of threads. Outside a matrix product, it does not depend on the
 //! instructions either, so replicas on unlike hosts stay equal.
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
 pub mod attention;
 pub mod elementwise;
 mod floats;

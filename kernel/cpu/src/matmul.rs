@@ -61,7 +61,7 @@ impl<'a> Matrix<'a> {
     }
 
     #[inline(always)]
-    fn has_whole_rows(&self) -> bool {
+    pub(crate) fn has_whole_rows(&self) -> bool {
         self.steps.1 == 1 || self.columns == 1
     }
 }
@@ -97,7 +97,7 @@ struct Room {
     c: Vec<f32>,
 }
 
-pub(crate) fn on_this_thread(a: Matrix<'_>, b: Matrix<'_>, start: Start<'_>, target: Target<'_>, step: usize) {
+pub(crate) fn on_this_thread(a: Matrix<'_>, b: Matrix<'_>, start: Start<'_>, mut target: Target<'_>, step: usize) {
     thread_local! {
         static ROOM: RefCell<Room> = RefCell::default();
     }
@@ -106,12 +106,16 @@ pub(crate) fn on_this_thread(a: Matrix<'_>, b: Matrix<'_>, start: Start<'_>, tar
         "the sizes of a product must fit and be above 0"
     );
     assert!([a, b].iter().all(|it| it.has_whole_rows() || it.t().has_whole_rows()), "rows or columns must be whole");
-    ROOM.with_borrow_mut(|room| in_blocks(a, b, start, (target, step), room));
+    #[cfg(target_arch = "x86_64")]
+    if crate::amx::multiply(a, b, start, target.after(0), step).is_some() {
+        return;
+    }
+    ROOM.with_borrow_mut(|room| in_blocks(a, b, start, (target.after(0), step), room));
 }
 
 /// It begins at a cache line.
 #[inline(always)]
-fn aligned(room: &mut Vec<f32>, length: usize) -> &mut [f32] {
+pub(crate) fn aligned(room: &mut Vec<f32>, length: usize) -> &mut [f32] {
     room.resize(room.len().max(length + LINE), 0.0);
     let offset = room.as_ptr().align_offset(LINE * size_of::<f32>()).min(LINE);
     &mut room[offset..][..length]

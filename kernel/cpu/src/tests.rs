@@ -9,7 +9,7 @@ use crate::{Floats, Kind, Matrix, Source, Start, Target, math, matmul};
 const KINDS: [Kind; 3] = [Kind::F32, Kind::F16, Kind::Bf16];
 
 fn with_each_isa<T: PartialEq + std::fmt::Debug>(test: impl Fn() -> T) {
-    let results = [4, 8, 16].map(|lanes| {
+    let results = [4, 8, 16, usize::MAX].map(|lanes| {
         MAX_LANES.set(lanes);
         test()
     });
@@ -46,16 +46,17 @@ impl Seeded {
 fn a_product_is_exact_for_any_sizes_steps_types_and_start() {
     with_each_isa(|| {
         let mut random = Seeded(1);
-        for case in 0..150 {
-            let bounds = [[20, 20, 20], [110, 70, 9], [9, 600, 70], [14, 30, 600], [150, 280, 280]]
-                [if case < 6 { 4 } else { case % 4 }];
+        for case in 0..300 {
+            let bounds = [[20, 20, 20], [110, 70, 9], [9, 600, 70], [14, 30, 600], [150, 280, 280], [70, 4200, 70]]
+                [if case < 12 { 4 + case / 9 } else { case % 4 }];
             let [rows, depth, columns] =
-                bounds.map(|bound| if case < 6 { bound - case } else { 1 + random.below(bound) });
+                bounds.map(|bound| if case < 12 { bound - case % 9 } else { 1 + random.below(bound) });
+            let is_all_bf16 = case / 4 % 2 == 0;
             let mut input = |rows: usize, columns: usize| {
                 let steps =
                     if random.below(2) == 0 { (columns + random.below(3), 1) } else { (1, rows + random.below(3)) };
                 let values = random.values((rows - 1) * steps.0 + (columns - 1) * steps.1 + 1);
-                (of_kind(KINDS[random.below(3)], &values), values, steps)
+                (of_kind(if is_all_bf16 { Kind::Bf16 } else { KINDS[random.below(3)] }, &values), values, steps)
             };
             let (a, b, step) = (input(rows, depth), input(depth, columns), columns + case % 2);
             let (before, row) = (random.values(rows * step), random.values(columns));
@@ -125,5 +126,25 @@ fn exp_and_gelu_are_as_close_as_they_claim_and_keep_a_nan() {
             assert!((f64::from(*slope) - 2.0 * (share(x) + x * density(x))).abs() < 1e-6, "{x}");
         }
         (values, slopes)
+    });
+}
+
+#[test]
+fn a_nan_reaches_only_its_own_row_and_column_of_a_product() {
+    let (size, step) = (37, 40);
+    // Between the rows too, where nothing may be read.
+    let value = |place: usize| if place % step >= size || place == 5 * step + 36 { f32::NAN } else { 1.0 };
+    let values: Vec<f32> = (0..size * step).map(value).collect();
+    with_each_isa(|| {
+        for (kind, is_turned) in KINDS.into_iter().flat_map(|kind| [(kind, false), (kind, true)]) {
+            let (floats, mut found) = (of_kind(kind, &values), vec![0.0; size * size]);
+            let matrix = Matrix { values: floats.source(), rows: size, columns: size, steps: (step, 1) };
+            let (a, spoilt) = if is_turned { (matrix.t(), 36) } else { (matrix, 5) };
+            matmul(a, a.t(), Start::Zeros, Target::F32(&mut found), size);
+            for (place, sum) in found.into_iter().enumerate() {
+                let is_spoilt = place / size == spoilt || place % size == spoilt;
+                assert!(if is_spoilt { sum.is_nan() } else { sum == size as f32 }, "{kind:?} at {place}");
+            }
+        }
     });
 }
