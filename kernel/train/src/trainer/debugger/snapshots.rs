@@ -14,7 +14,7 @@ use crate::params::{Kind, Parameter};
 use crate::trainer::Run;
 use crate::trainer::state::Marks;
 
-const MAX_SNAPSHOTS: usize = 16;
+const MAX_SNAPSHOTS: usize = 12;
 /// Training runs this many times as long as the last snapshot took, before the next.
 const THRIFT: u32 = 100;
 /// A replay that is shorter is not worth saving.
