@@ -3,7 +3,9 @@
 use std::process::Command;
 
 fn run(arguments: &[&str]) -> (bool, String) {
-    let output = Command::new(env!("CARGO_BIN_EXE_rankbook-self-test")).args(arguments).output().unwrap();
+    let program = std::env::current_exe().unwrap().with_file_name("../examples/rankbook-self-test");
+    let output =
+        Command::new(program).args(arguments).output().expect("`cargo test` with no --test builds the program");
     (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }
 
