@@ -84,10 +84,14 @@ impl Detector {
 
 fn describe((first, from): &(Overflow, f32), to: Option<f32>, ranks: &BTreeSet<u32>, last: u64) -> Finding {
     let from = power_of_two(*from);
-    let (what, advice) = match to.map(power_of_two) {
-        Some(to) => {
-            (format!("the scale fell from {from} to {to}"), "No scale fits. Lower the learning rate, or use bf16.")
-        }
+    let (what, advice) = match to {
+        Some(to) => (
+            format!("the scale fell from {from} to {}", power_of_two(to)),
+            match to <= 1.0 {
+                true => "No scale fits. Lower the learning rate, or use bf16.",
+                false => "The gradients grew suddenly. Lower the learning rate, or use bf16.",
+            },
+        ),
         None => {
             (format!("no update at the scale {from}"), "Lower the scale, or use LossScale::dynamic() with a lower min.")
         }

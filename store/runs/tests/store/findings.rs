@@ -50,6 +50,8 @@ fn overflows_are_routine_until_the_scale_collapses() {
     let slow_fall = |gap: u64| healthy().overflow((0..8).map(|cut| 10 + cut * gap), Origin::Backward, &[0]);
     check(slow_fall(7), "scale-collapse [0] [10, 59]");
     check(slow_fall(8), "routine-overflow [0] [10, 66]");
+    let advice = |steps| findings::until(&backward(steps).run(State::Finished), 100)[0].advice.clone();
+    assert!(advice(1..=16).starts_with("No scale fits") && advice(20..=27).starts_with("The gradients grew"));
 }
 
 #[test]
