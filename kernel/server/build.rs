@@ -6,10 +6,11 @@ use std::{env, fs, io};
 
 use toml::{Table, Value};
 
-const RUNTIME_CRATES: [&str; 10] = [
+const RUNTIME_CRATES: [&str; 11] = [
     "store/events",
     "store/table",
     "kernel/wire",
+    "kernel/mpi-job",
     "kernel/collective",
     "kernel/cpu",
     "kernel/cuda",

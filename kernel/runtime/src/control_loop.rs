@@ -34,15 +34,6 @@ pub(crate) fn serve() -> Result<(), Box<dyn Error>> {
         Transport::SharedMemory => shm::connect(wire::receive_descriptor(&socket)?, rank, size)?,
         Transport::Mpi => mpi::connect(size)?,
     };
-    let joined = (communicator.world().rank(), communicator.world().size());
-    if joined != (rank, size) {
-        let help = "help: the launcher must suit this MPI; for srun, try --mpi=pmix";
-        return Err(format!(
-            "the launcher made this rank {rank} of {size}, but MPI says {} of {}\n{help}",
-            joined.0, joined.1
-        )
-        .into());
-    }
 
     let (communicator, device) = match gpu {
         None => (communicator, Device::Cpu),

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use rankbook_events::Lane;
 
-use super::bindings::{Message, Mpi};
+use super::bindings::{Handle, Message, Mpi};
 use crate::{Call, Departure, Error, Group, Monitor, Result, header};
 
 /// MPI moves data only while it is polled. So a wait yields between polls for this long, and then sleeps between them.
@@ -13,8 +13,8 @@ const POLL_INTERVAL: Duration = Duration::from_micros(100);
 /// A wait goes on for this long after a rank has left, because the kernel's notice can overtake that rank's last data.
 const GRACE_PERIOD: Duration = Duration::from_secs(2);
 
-pub(super) struct Exchange<'a> {
-    pub(super) mpi: &'a Mpi,
+pub(super) struct Exchange<'a, H> {
+    pub(super) mpi: &'a Mpi<H>,
     pub(super) lane: Lane,
     pub(super) tag: u16,
     pub(super) group: &'a Group,
@@ -23,9 +23,9 @@ pub(super) struct Exchange<'a> {
 }
 
 /// What each other member sent in a round.
-pub(super) struct Received<'a>(Vec<Option<Message<'a>>>);
+pub(super) struct Received<'a, H: Handle>(Vec<Option<Message<'a, H>>>);
 
-impl Received<'_> {
+impl<H: Handle> Received<'_, H> {
     /// Returns every member's part in the group's order, with `own` in this rank's place.
     pub(super) fn with_own<'b>(&'b self, own: &'b [u8]) -> Vec<&'b [u8]> {
         self.0.iter().map(|message| message.as_ref().map_or(own, Message::bytes)).collect()
@@ -37,7 +37,7 @@ impl Received<'_> {
     }
 }
 
-impl<'a> Exchange<'a> {
+impl<'a, H: Handle> Exchange<'a, H> {
     /// Runs the first round of a call. No member can finish the call until this rank has sent its header, so one that
     /// has already left will never come, and gets no grace period.
     pub(super) fn compare_headers(&self) -> Result<()> {
@@ -66,7 +66,7 @@ impl<'a> Exchange<'a> {
         &self,
         outgoing: impl Fn(usize) -> &'b [u8],
         incoming: impl Fn(usize) -> usize,
-    ) -> Result<Received<'a>> {
+    ) -> Result<Received<'a, H>> {
         let mut left_at = None;
         self.transfer(outgoing, incoming, |absent| match self.monitor.check(absent, self.call) {
             Err(Error::PeerLeft { departure, .. })
@@ -85,7 +85,7 @@ impl<'a> Exchange<'a> {
         outgoing: impl Fn(usize) -> &'b [u8],
         incoming: impl Fn(usize) -> usize,
         mut check: impl FnMut(usize) -> Result<()>,
-    ) -> Result<Received<'a>> {
+    ) -> Result<Received<'a, H>> {
         let (members, own) = (self.group.members(), self.group.rank());
         let receive = |member: usize| {
             (member != own).then(|| self.mpi.receive(members[member], self.tag, incoming(member))).transpose()

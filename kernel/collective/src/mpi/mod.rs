@@ -5,16 +5,18 @@
 
 mod bindings;
 mod exchange;
+mod library;
 
 use std::ops::Range;
 
 use rankbook_events::Lane;
+use rankbook_mpi_job::{Job, LIBRARY_VARIABLE, Launcher};
 
 use crate::reduction::reduce_into;
-use crate::{Backend, Call, Communicator, Group, Monitor, Op, Reduce, Result};
-pub use bindings::LIBRARY;
-use bindings::Mpi;
+use crate::{Backend, Call, Communicator, Error, Group, Monitor, Op, Reduce, Result};
+use bindings::{Handle, Mpi};
 use exchange::Exchange;
+use library::{Abi, Constants, MpiLibrary};
 
 /// A rank sends at most this much in one round, which bounds the size of its buffers.
 const ROUND_BYTES: usize = 8 << 20;
@@ -25,18 +27,42 @@ const ONE_ROUND_BYTES: usize = 64 << 10;
 ///
 /// The world is the job's first `ranks` processes, or all of them if it has fewer.
 pub fn connect(ranks: usize) -> Result<Communicator> {
-    let mpi = Mpi::init()?;
+    let job = Job::of_this_process().ok_or_else(|| Error::Backend("no launcher started this process".to_owned()))?;
+    let library = MpiLibrary::load(job.launcher)?;
+    match library.abi()? {
+        Abi::OpenMpi(constants) => join(job, &library, constants, ranks),
+        Abi::Mpich(constants) => join(job, &library, constants, ranks),
+    }
+}
+
+fn join(job: Job, library: &MpiLibrary, constants: Constants<impl Handle>, ranks: usize) -> Result<Communicator> {
+    let mpi = Mpi::init(library, constants)?;
+    // A library that does not understand the launcher makes each process a world of one, with no error.
+    if (mpi.rank, mpi.size) != (job.rank, job.size) {
+        let Job { launcher, rank, size } = job;
+        let cure = match launcher {
+            Launcher::OpenMpi | Launcher::Hydra => "use the launcher that came with that library",
+            Launcher::Pmi | Launcher::Slurm => "give srun --mpi=pmix for Open MPI or --mpi=pmi2 for MPICH",
+        };
+        return Err(Error::Backend(format!(
+            "{} does not suit {launcher}, which made this process rank {rank} of {size}, while MPI says {} of {}\n\
+             help: {cure}, or set {LIBRARY_VARIABLE} to the path of a library that suits",
+            library.name.display(),
+            mpi.rank,
+            mpi.size
+        )));
+    }
     Communicator::new(mpi.rank, mpi.size.min(ranks), |lane| Ok(Box::new(MpiBackend { mpi, lane, tag: lane as u16 })))
 }
 
-struct MpiBackend {
-    mpi: Mpi,
+struct MpiBackend<H> {
+    mpi: Mpi<H>,
     lane: Lane,
     /// The tag changes at each reset, so that an abandoned message is never received.
     tag: u16,
 }
 
-impl Backend for MpiBackend {
+impl<H: Handle> Backend for MpiBackend<H> {
     fn name(&self) -> &'static str {
         "mpi"
     }
@@ -85,7 +111,7 @@ fn split_evenly(length: usize, size: usize) -> impl Fn(usize) -> Range<usize> + 
     move |member| (member * piece).min(length)..((member + 1) * piece).min(length)
 }
 
-fn all_reduce(exchange: &Exchange<'_>, reduce: Reduce, bytes: &mut [u8]) -> Result<()> {
+fn all_reduce(exchange: &Exchange<'_, impl Handle>, reduce: Reduce, bytes: &mut [u8]) -> Result<()> {
     let length = bytes.len();
     let size = exchange.group.size();
     if length * size <= ONE_ROUND_BYTES {
@@ -96,7 +122,7 @@ fn all_reduce(exchange: &Exchange<'_>, reduce: Reduce, bytes: &mut [u8]) -> Resu
 }
 
 /// A large array goes out in parts that the members then share, so that the root sends it twice and not N times.
-fn broadcast(exchange: &Exchange<'_>, root: usize, bytes: &mut [u8]) -> Result<()> {
+fn broadcast(exchange: &Exchange<'_, impl Handle>, root: usize, bytes: &mut [u8]) -> Result<()> {
     let length = bytes.len();
     let rank = exchange.group.rank();
     let size = exchange.group.size();
@@ -113,7 +139,7 @@ fn broadcast(exchange: &Exchange<'_>, root: usize, bytes: &mut [u8]) -> Result<(
 }
 
 fn reduce_scatter(
-    exchange: &Exchange<'_>,
+    exchange: &Exchange<'_, impl Handle>,
     reduce: Reduce,
     bytes: &mut [u8],
     part: impl Fn(usize) -> Range<usize>,
@@ -127,7 +153,11 @@ fn reduce_scatter(
     Ok(())
 }
 
-fn all_gather(exchange: &Exchange<'_>, bytes: &mut [u8], part: impl Fn(usize) -> Range<usize>) -> Result<()> {
+fn all_gather(
+    exchange: &Exchange<'_, impl Handle>,
+    bytes: &mut [u8],
+    part: impl Fn(usize) -> Range<usize>,
+) -> Result<()> {
     let received = exchange.round(|_| &bytes[part(exchange.group.rank())], |member| part(member).len())?;
     received.others().for_each(|(member, theirs)| bytes[part(member)].copy_from_slice(theirs));
     Ok(())

@@ -1,20 +1,17 @@
-//! One suite on every backend: threads on shared memory, processes under a real mpirun, and threads on cuda-on-host.
+//! One suite on every backend: threads on shared memory, processes under Open MPI and MPICH, and threads on cuda-on-host.
 
 mod gpu;
+mod launched;
 mod suite;
 
 use std::io::Write;
-use std::process::Command;
 use std::sync::Arc;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use rankbook_collective::{Call, Element, Op, mpi, shm};
+use rankbook_collective::{Call, Element, Op, shm};
 use rankbook_cuda::driver::CudaStream;
 use suite::Rank;
-
-/// Set for this program when mpirun starts it as a rank.
-const RANKS_FOLDER: &str = "CONFORMANCE_FOLDER";
 
 fn on_shared_memory(size: usize, job: impl Fn(&Rank<'_>) + Sync) {
     on_threads(size, |_| None, job);
@@ -59,56 +56,6 @@ fn nccl_conforms_and_goes_on_after_a_failure() {
         rank.a_hang_is_shown_and_can_be_aborted(device);
         rank.the_watchdog_frees_a_thread_that_is_blocked_behind_a_lost_rank(device);
     });
-}
-
-#[test]
-fn open_mpi_conforms() {
-    if let Some(folder) = std::env::var_os(RANKS_FOLDER) {
-        return Rank { comm: &mpi::connect(usize::MAX).unwrap(), folder: folder.as_ref(), gpu: None }.run_suite();
-    }
-    // mpirun listens on every interface, so it gets a network of its own.
-    let isolated = |arguments: &[&str]| {
-        let mut command = Command::new("unshare");
-        command
-            .args([
-                "--map-root-user",
-                "--net",
-                "sh",
-                "-c",
-                "ip link set lo up && exec mpirun --allow-run-as-root \"$@\"",
-                "sh",
-            ])
-            .args(arguments);
-        command
-    };
-    if !isolated(&["--version"]).output().is_ok_and(|output| output.status.success()) {
-        assert!(std::env::var_os("RANKBOOK_NO_SKIPS").is_none(), "CI needs mpirun, ip and unshare");
-        return writeln!(std::io::stderr(), "SKIPPED: the MPI test needs Open MPI's mpirun, ip, and user namespaces")
-            .unwrap();
-    }
-    for size in 1..=5 {
-        let folder = tempfile::tempdir().unwrap();
-        let mut mpirun = isolated(&[
-            "-np",
-            &size.to_string(),
-            "--oversubscribe",
-            "--timeout",
-            "600",
-            "--mca",
-            "orte_allowed_exit_without_sync",
-            "1",
-        ]);
-        mpirun
-            .arg(std::env::current_exe().unwrap())
-            .args(["--exact", "open_mpi_conforms"])
-            .env(RANKS_FOLDER, folder.path());
-        let output = mpirun.output().unwrap();
-        let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        assert!(
-            output.status.success() && folder.path().join(format!("end {}", size - 1)).exists(),
-            "on {size} ranks:\n{said}"
-        );
-    }
 }
 
 proptest! {
