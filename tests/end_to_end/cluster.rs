@@ -59,6 +59,29 @@ fn every_failure_and_recovery_is_the_same_over_mpi() {
     assert!(code == 0 && stdout.contains("soak::"), "{stdout}{stderr}");
 }
 
+#[test]
+fn a_rank_under_mpich_outlives_another() {
+    let mpiexec = std::env::var("RANKBOOK_TEST_MPICH").unwrap_or("mpiexec.hydra".to_owned());
+    let isolated = ["sh", "-c", "ip link set lo up && exec \"$@\"", "sh"];
+    if skips_without("MPICH, ip, and user namespaces", unshare().args(isolated).args([&mpiexec, "--version"])) {
+        return;
+    }
+    // Builds the runtime while there is a network.
+    warm_build_folder();
+    let sandbox = Sandbox::new();
+    let launch = format!(":ranks 2 --launcher \"'{mpiexec}' -n 2\"\nworld().barrier()?;");
+    sandbox.write_notebook("n.ipynb", &[&launch, "if rank() == 1 { std::process::abort(); }\nworld().barrier()?;"]);
+    let mut command = unshare();
+    command.args(isolated).args([RANKBOOK, "run", "n.ipynb", "--store", "store"]).current_dir(sandbox.path(""));
+    command.envs([("CARGO_NET_OFFLINE", "true"), ("CUDA_VISIBLE_DEVICES", "")]);
+
+    let (_, stdout, stderr) = parts(command.output().unwrap());
+
+    for expected in ["Started 2 ranks on the CPU, over MPI", "was killed by SIGABRT", "rank 0 waited in barrier"] {
+        assert_has(&format!("{stdout}{stderr}"), expected);
+    }
+}
+
 /// One kernel serves every scenario, in this order.
 #[test]
 fn ranks_on_two_hosts() {

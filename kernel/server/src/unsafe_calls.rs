@@ -1,6 +1,7 @@
-//! Loads libraries and sets environment variables, which safe Rust cannot do.
+//! Loads libraries, takes inherited descriptors and sets environment variables, which safe Rust cannot do.
 #![allow(unsafe_code)]
 
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, bail};
@@ -21,6 +22,13 @@ pub fn become_rank(runtime: &Path) -> anyhow::Result<()> {
 pub(crate) fn can_load(system_library: &str) -> bool {
     // SAFETY: it is one of the system's own libraries, none of its functions is called, and it is never unloaded.
     unsafe { libloading::Library::new(system_library) }.map(std::mem::forget).is_ok()
+}
+
+/// Copies a descriptor that this process inherited, and that nothing in it closes.
+pub(crate) fn copy_inherited_descriptor(number: u16) -> std::io::Result<OwnedFd> {
+    std::fs::symlink_metadata(format!("/proc/self/fd/{number}"))?;
+    // SAFETY: the descriptor has just been seen to be open, and it is borrowed only to be copied.
+    unsafe { BorrowedFd::borrow_raw(number.into()) }.try_clone_to_owned()
 }
 
 pub(crate) fn set_variable(name: &str, value: impl AsRef<std::ffi::OsStr>) {

@@ -7,18 +7,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use rankbook_link::{End, Link, Secret, handshake};
+use rankbook_mpi_job::Job;
 use rankbook_runs::host_name;
 use rankbook_wire::{self as wire, Task, ToRank};
 use signal_hook::consts::{SIGHUP, SIGINT};
 
+use super::hydra::HydraSocket;
 use super::{FromAgent, HEARTBEAT, Hello, SECRET_VARIABLE, ToAgent, VERSION, server_links};
 use crate::compiler::Runtime;
 use crate::rank_process::{Placement, Process, RankEvent};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// The variables in which Open MPI and Slurm give a rank its number and the job's size.
-const RANK_VARIABLES: [(&str, &str); 2] =
-    [("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS")];
 
 /// `addresses` are the kernel's, on the host `kernel_host`.
 pub fn agent(kernel_host: &str, addresses: &[SocketAddr]) -> Result<()> {
@@ -26,11 +25,10 @@ pub fn agent(kernel_host: &str, addresses: &[SocketAddr]) -> Result<()> {
 }
 
 fn serve(kernel_host: &str, addresses: &[SocketAddr]) -> Result<()> {
-    let number = |name: &str| std::env::var(name).ok()?.parse().ok();
-    let (rank, size) = RANK_VARIABLES
-        .iter()
-        .find_map(|(rank, size)| number(rank).zip(number(size)))
-        .context("the launcher did not tell this process its rank\nhelp: use Open MPI's mpirun, or Slurm's srun")?;
+    let Job { launcher, rank, size } = Job::of_this_process()
+        .context("the launcher did not tell this process its rank\nhelp: use mpirun, mpiexec or srun")?;
+    // This is dropped last, once the rank has been killed and the folder removed.
+    let _hydra = HydraSocket::inherited(launcher);
     let gpus = crate::gpus::visible();
     let secret = std::env::var(SECRET_VARIABLE).ok().and_then(|text| Secret::from_text(&text));
     let secret = secret

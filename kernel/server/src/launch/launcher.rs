@@ -14,6 +14,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use parking_lot::Mutex;
 use rankbook_events::RankSet;
 use rankbook_link::{Secret, accept_waiting};
+use rankbook_mpi_job::{JOB_VARIABLES, LIBRARY_VARIABLE};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::{Hello, Remote, SECRET_VARIABLE, VERSION};
@@ -88,6 +89,17 @@ impl Launcher {
         if said.is_empty() { said } else { format!("\nthe launcher's last output:{said}") }
     }
 
+    /// Gives a line to add to the last output of a rank whose library ended it as MPI started, or else nothing.
+    pub(crate) fn advice(rank_output: &str) -> String {
+        if !rank_output.contains("MPI_Init_thread") {
+            return String::new();
+        }
+        format!(
+            "\nhelp: MPI's library must suit the launcher: srun needs --mpi=pmix for Open MPI and --mpi=pmi2 for \
+             MPICH, and {LIBRARY_VARIABLE} can name another library"
+        )
+    }
+
     fn spawn(command: &str, secret: Secret, addresses: &[SocketAddr]) -> Result<Self> {
         let program = path_variable("RANKBOOK_PROGRAM").map_or_else(std::env::current_exe, Ok)?;
         let (output, their_output) = std::io::pipe()?;
@@ -96,6 +108,9 @@ impl Launcher {
         shell.arg("-c").arg(format!("{WATCHDOG}\n{command} \"$@\"")).arg("launcher").arg(program);
         shell.args(["internal", "agent", &rankbook_runs::host_name()]).args(addresses.iter().map(ToString::to_string));
         shell.env(SECRET_VARIABLE, secret.to_text()).process_group(0);
+        for name in JOB_VARIABLES {
+            shell.env_remove(name);
+        }
         // Without these, Open MPI ends the job when one agent exits, and buries a dead rank's output in a backtrace.
         for (name, default) in [("OMPI_MCA_orte_allowed_exit_without_sync", "1"), ("OMPI_MCA_opal_signal", "")] {
             shell.env(name, std::env::var_os(name).unwrap_or(default.into()));

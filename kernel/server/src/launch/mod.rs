@@ -4,6 +4,7 @@
 //! Invariant: the link carries code, so nothing crosses it before both ends have proved the launch's secret.
 
 mod agent;
+mod hydra;
 mod launcher;
 mod remote;
 mod server_links;
@@ -24,6 +25,7 @@ pub(crate) use remote::Remote;
 use crate::rank_process::RankEvent;
 
 /// Open MPI hands every variable that starts with `OMPI_` to its ranks, and only `OMPI_MCA_` ones go on a command line.
+/// Hydra and srun hand on the whole environment.
 const SECRET_VARIABLE: &str = "OMPI_RANKBOOK_SECRET";
 /// Each end sends something this often, and treats the other as lost after `SILENCE_TIMEOUT`.
 const HEARTBEAT: Duration = Duration::from_secs(2);

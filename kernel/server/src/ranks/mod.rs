@@ -135,7 +135,8 @@ impl Ranks {
         let options = TaskOptions { is_joining: true, ..TaskOptions::default() };
         let joined = supervisor::supervise(&mut ranks, options, show);
         if let Some((who, exit)) = joined.exits().next() {
-            bail!("{who} {} as it started\n{}{}", exit.how, exit.last_output.trim_end(), ranks.launcher_output());
+            let (said, advice) = (exit.last_output.trim_end(), Launcher::advice(&exit.last_output));
+            bail!("{who} {} as it started\n{said}{}{advice}", exit.how, ranks.launcher_output());
         }
         if processes > size {
             ranks.servers.connect(&ranks.ranks)?;
