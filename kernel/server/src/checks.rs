@@ -1,9 +1,10 @@
 //! The checks of `rankbook doctor`. No check changes the machine, and each error says how to fix the problem.
 
 use anyhow::{Context, Result, anyhow, bail};
+use rankbook_mpi_job::{LIBRARY_VARIABLE, Launcher};
 use rankbook_runs::text::bytes;
 
-use crate::compiler::{Toolchain, cache_dir};
+use crate::compiler::{Toolchain, cache_dir, require_locks};
 use crate::gpus::{self, Gpu, Toolkit};
 use crate::programs::{find_program, output_of};
 
@@ -28,6 +29,7 @@ pub fn cache() -> Result<String> {
     } else if free < CACHE_BYTES {
         bail!("{} has only {} free, and a build needs 1 GiB\n{help}", cache.display(), bytes(free));
     }
+    require_locks(nearest)?;
     Ok(format!("{}, with {} free", cache.display(), bytes(free)))
 }
 
@@ -65,13 +67,28 @@ pub fn nccl() -> Result<String> {
     Ok(format!("{}, of version {major}.{minor}.{patch}", library.display()))
 }
 
+/// Checks the first launcher on the PATH, and that a library that suits it can be loaded.
 pub fn mpi() -> Result<String> {
-    const HELP: &str =
-        "help: only --launcher needs it; install Open MPI on every host, as with `apt install openmpi-bin`";
-    if !crate::unsafe_calls::can_load("libmpi.so.40") {
-        bail!("Open MPI's libmpi.so.40 cannot be loaded\n{HELP}");
-    }
-    let launcher = ["mpirun", "srun"].into_iter().find_map(find_program);
-    let launcher = launcher.with_context(|| format!("neither mpirun nor srun is on the PATH\n{HELP}"))?;
-    Ok(format!("libmpi.so.40, and {}", output_of(&launcher, &["--version"])?.lines().next().unwrap_or_default()))
+    const HELP: &str = "help: only --launcher needs it; install Open MPI or MPICH on every host";
+    let program = ["mpirun", "mpiexec", "srun"].into_iter().find_map(find_program);
+    let program = program.with_context(|| format!("none of mpirun, mpiexec and srun is on the PATH\n{HELP}"))?;
+    let said = output_of(&program, &["--version"])?;
+    let first_line = said.lines().next().unwrap_or_default();
+    let (launcher, name) = if said.contains("HYDRA") {
+        let version = said.lines().find_map(|line| line.trim().strip_prefix("Version:"));
+        (Launcher::Hydra, format!("MPICH {}", version.unwrap_or_default().trim()))
+    } else if said.contains("Intel") {
+        (Launcher::Hydra, first_line.to_owned())
+    } else if said.contains("Open MPI") || said.contains("OpenRTE") {
+        (Launcher::OpenMpi, first_line.to_owned())
+    } else {
+        (Launcher::Slurm, first_line.to_owned())
+    };
+    let installed = program.canonicalize().ok().filter(|_| launcher == Launcher::Hydra);
+    let libraries = Vec::from_iter(launcher.libraries(installed.as_deref()).iter().map(|it| it.display().to_string()));
+    let Some(library) = libraries.iter().find(|library| crate::unsafe_calls::can_load(library)) else {
+        let tried = libraries.join(" or ");
+        bail!("{name} needs {tried}, which cannot be loaded\n{HELP}, or set {LIBRARY_VARIABLE} to the library's path");
+    };
+    Ok(format!("{library}, and {name}"))
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::atomic::AtomicBool;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::{BuildProgress, Target, Toolchain};
 
@@ -82,6 +82,8 @@ impl BuildFolder {
 
         // The pool's folders hold the text of cells, so other users must not read them.
         rankbook_runs::make_private(&pool).with_context(unusable)?;
+
+        require_locks(&pool)?;
 
         // Kernels prepare one at a time, so that a second kernel copies the first one's build and does not repeat it.
         let pool_lock = File::create(pool.join("preparing.lock")).with_context(unusable)?;
@@ -192,6 +194,18 @@ fn remove_old_cells(folder: &Path) -> std::io::Result<()> {
 pub(crate) fn cache_dir() -> Result<PathBuf> {
     let cache = crate::programs::path_variable("RANKBOOK_CACHE").or_else(|| Some(dirs::cache_dir()?.join("rankbook")));
     cache.context("there is no home folder to build in\nhelp: set RANKBOOK_CACHE")
+}
+
+/// Fails if the folder's file system has no locks. Only a lock keeps the kernels of two hosts out of one build folder.
+pub(crate) fn require_locks(folder: &Path) -> Result<()> {
+    match tempfile::tempfile_in(folder).map(|probe| probe.try_lock()) {
+        Ok(Err(TryLockError::Error(error))) => bail!(
+            "cannot build in {}, since its file system has no locks: {error}\n\
+             help: set RANKBOOK_CACHE to a folder on another, such as a local disk; the store needs no locks",
+            folder.display()
+        ),
+        _ => Ok(()),
+    }
 }
 
 fn lock_free_folder(pool: &Path) -> std::io::Result<(PathBuf, File)> {

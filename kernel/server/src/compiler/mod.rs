@@ -24,7 +24,7 @@ use std::time::Duration;
 pub(crate) use analyzer::{AnalyzerQuery, AnalyzerReply, Completion};
 pub(crate) use analyzer_sources::library_in;
 pub use build_folder::BuildFolder;
-pub(crate) use build_folder::{RUNTIME_FILES, Runtime, cache_dir};
+pub(crate) use build_folder::{RUNTIME_FILES, Runtime, cache_dir, require_locks};
 pub use cargo::BuildProgress;
 pub(crate) use precompiled::{Precompiled, PrecompiledCell};
 pub use relay::relay;
