@@ -297,7 +297,7 @@ impl Store {
             return Ok(());
         }
         let stderr = String::from_utf8_lossy(&output.stderr);
-        // The cause must be read from the child's output, since sled may have panicked with it.
+        // The cause must be read from the child's output, since sled may have panicked with it in an older folder.
         let is_full = |code: i32| is_disk_full(&std::io::Error::from_raw_os_error(code));
         let codes =
             stderr.split("os error ").chain(stderr.split("code: ")).filter_map(|rest| rest.split([')', ',']).next());

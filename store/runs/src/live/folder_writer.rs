@@ -1,21 +1,22 @@
 //! Writes the folder of a run that is being recorded, and owns the socket that serves it.
 //!
-//! Invariant: the snapshot on disk and the updates in the database together are the run, unless the disk has failed.
+//! Invariant: the blocks and the log together are the run, unless the disk has failed.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::liveness::SignsOfLife;
+use super::log::Log;
 use super::server::{Published, Publisher, Server};
 use super::steer::RequestSender;
-use super::{ADDRESS_FILE, Address, BLOCKS_FILE, DATABASE, ENDING_FILE, SNAPSHOT_FILE, UnsealedEnding};
-use super::{open_database, sealed_path};
+use super::{ADDRESS_FILE, BLOCKS_FILE, ENDING_FILE, UnsealedEnding, sealed_path};
 use crate::archive::Archive;
 use crate::files::make_tree_private;
 use crate::format::snapshot_frame;
-use crate::{Run, Store, host_name};
+use crate::{Run, Store};
 
 const ENDING_BYTES: usize = 4096;
 
@@ -23,54 +24,42 @@ pub(super) struct FolderWriter {
     pub(super) folder: PathBuf,
     pub(super) archive: Archive,
     pub(super) publisher: Arc<Publisher>,
+    pub(super) log: Log,
+    /// The number of updates so far, including those that the log could not take.
     pub(super) next_update: u64,
-    /// The first update that the last snapshot does not hold.
-    pub(super) snapshot_update: u64,
     _server: Server,
-    /// This file stays locked, which shows that the run is live to a viewer that cannot reach the socket.
-    _address_file: File,
+    _signs_of_life: SignsOfLife,
 }
 
 impl FolderWriter {
     /// Creates the folder, with a first snapshot of everything that the run holds so far.
     pub(super) fn create(store: &Store, run: &Run, socket: &Path, requests: &RequestSender) -> io::Result<Self> {
         let folder = store.live_path(&run.header.id);
-        let address = Address { host: host_name(), pid: std::process::id(), socket: socket.to_owned() };
         store.make_folder()?;
-        // The folder gets its name only once it is whole and locked, so nobody takes it for a crashed run.
+        // The folder gets its name only once it is whole and shows signs of life, so nobody takes it for a crashed run.
         let mut builder = tempfile::Builder::new();
         let staged =
             builder.prefix(".starting-").permissions(Permissions::from_mode(0o700)).tempdir_in(store.path())?;
         let blocks = File::create_new(staged.path().join(BLOCKS_FILE))?;
-        let archive = Archive::begin(blocks, &folder.join(BLOCKS_FILE), &run.header)?;
+        let archive = Archive::begin(blocks.try_clone()?, &folder.join(BLOCKS_FILE), &run.header)?;
+        // A host that crashes must not leave a log with no header beside it.
+        blocks.sync_data()?;
         fs::write(staged.path().join(ENDING_FILE), [b' '; ENDING_BYTES])?;
         let snapshot = snapshot_frame(run, archive.blocks_end, 0)?;
-        fs::write(staged.path().join(SNAPSHOT_FILE), &snapshot)?;
-        let mut address_file = File::create(staged.path().join(ADDRESS_FILE))?;
-        address_file.write_all(&serde_json::to_vec(&address)?)?;
-        // Some network file systems have no locks. The socket then shows that the run is live.
-        let _ = address_file.try_lock();
-        let server = Server::bind(socket)?;
-        fs::rename(staged.path(), &folder)?;
-        let database = open_database(&folder.join(DATABASE)).inspect_err(|_| drop(fs::remove_dir_all(&folder)))?;
-        make_tree_private(&folder);
+        let log = Log::begin(staged.path(), &snapshot)?;
+        let signs_of_life = SignsOfLife::take(&staged.path().join(ADDRESS_FILE), &run.header.id, socket)?;
+        make_tree_private(staged.path());
         let published = Published {
             summary: run.summary().into(),
             snapshot: (snapshot.into(), 0),
-            next_update: 0,
+            updates: Vec::new(),
             is_closed: false,
         };
-        let publisher = Arc::new(Publisher::new(database, requests.clone(), published));
+        let publisher = Arc::new(Publisher::new(requests.clone(), published));
+        let server = Server::bind(socket)?;
         server.serve(&publisher)?;
-        Ok(Self {
-            folder,
-            archive,
-            publisher,
-            next_update: 0,
-            snapshot_update: 0,
-            _server: server,
-            _address_file: address_file,
-        })
+        fs::rename(staged.path(), &folder)?;
+        Ok(Self { folder, archive, publisher, log, next_update: 0, _server: server, _signs_of_life: signs_of_life })
     }
 
     /// Sends viewers a new snapshot, and returns its frame. They get it even if the disk then fails.
@@ -78,18 +67,13 @@ impl FolderWriter {
         let frame = Arc::new(snapshot_frame(run, self.archive.blocks_end, self.next_update)?);
         self.publisher.publish(|published| {
             published.snapshot = (frame.clone(), self.next_update);
-            published.next_update = self.next_update;
+            published.updates.clear();
         });
         Ok(frame)
     }
 
     pub(super) fn write_snapshot(&mut self, frame: &[u8]) -> io::Result<()> {
-        let mut partial = tempfile::NamedTempFile::new_in(&self.folder)?;
-        partial.write_all(frame).and_then(|()| partial.as_file().sync_data())?;
-        partial.persist(self.folder.join(SNAPSHOT_FILE))?;
-        let covered = std::mem::replace(&mut self.snapshot_update, self.next_update)..self.next_update;
-        let _ =
-            covered.into_iter().try_for_each(|number| self.publisher.database.remove(number.to_be_bytes()).map(drop));
+        self.log = Log::begin(&self.folder, frame)?;
         Ok(())
     }
 

@@ -1,11 +1,14 @@
-//! A run that is still being recorded: a folder with its blocks, a snapshot, a sled database of the updates since, and
-//! its writer's address.
+//! A run that is still being recorded: a folder with its blocks, a log of a snapshot and the updates since, and its
+//! writer's address.
 //!
-//! Invariant: only the writer opens the database, since sled has no read-only mode. Viewers ask the writer.
+//! Invariant: viewers ask the writer, and the log is read only once that is dead. Nothing here needs file locks.
 
 mod folder_writer;
+mod liveness;
+mod log;
 mod salvage;
 mod server;
+mod sled_folder;
 mod steer;
 mod writer;
 
@@ -22,15 +25,15 @@ pub use steer::ViewerRequest;
 pub(crate) use steer::steer;
 pub use writer::Writer;
 
+use self::liveness::Address;
 use crate::error::IoContext;
 use crate::format::FrameReader;
 use crate::{Error, Header, Result, State, host_name};
 
 pub(crate) const BLOCKS_FILE: &str = "blocks";
-const SNAPSHOT_FILE: &str = "snapshot";
+const LOG_FILE: &str = "log";
 const ADDRESS_FILE: &str = "writer.json";
 const ENDING_FILE: &str = "ending.json";
-const DATABASE: &str = "db";
 
 /// The first byte that a viewer sends.
 #[derive(Clone, Copy)]
@@ -41,13 +44,6 @@ pub(crate) enum Request {
     Follow = 2,
     /// The viewer sends an action as JSON, and is given the reply.
     Steer = 3,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Address {
-    host: String,
-    pid: u32,
-    socket: PathBuf,
 }
 
 /// The ending of a run that could not be sealed. Its file is made with the run, so that a full disk has room for it.
@@ -106,20 +102,10 @@ impl LiveFolder {
         };
         match connect() {
             Ok(socket) => WriterStatus::Connected(socket),
-            Err(_) if self.writer_holds_lock() => WriterStatus::OutOfReach,
-            Err(_) => WriterStatus::Dead,
+            Err(_) if address.is_dead(&self.path.join(ADDRESS_FILE), &self.header.id) => WriterStatus::Dead,
+            Err(_) => WriterStatus::OutOfReach,
         }
     }
-
-    fn writer_holds_lock(&self) -> bool {
-        let lock = File::open(self.path.join(ADDRESS_FILE)).map(|file| file.try_lock_shared());
-        matches!(lock, Ok(Err(std::fs::TryLockError::WouldBlock)))
-    }
-}
-
-fn open_database(path: &Path) -> sled::Result<sled::Db> {
-    // sled's default cache is 1 GiB.
-    sled::Config::new().path(path).cache_capacity(16 << 20).flush_every_ms(Some(200)).open()
 }
 
 fn sealed_path(live_folder: &Path) -> PathBuf {

@@ -1,6 +1,6 @@
 //! A live run's snapshot and updates, and the socket that serves them.
 //!
-//! Each viewer has a thread and its own place in the database, so a frozen one never slows the writer. A viewer that
+//! Each viewer has a thread and its own place among the updates, so a frozen one never slows the writer. A viewer that
 //! falls behind is sent the snapshot. The socket closes when the run ends, and viewers then open the sealed file.
 
 use std::io::{self, BufWriter, Read, Write};
@@ -16,25 +16,32 @@ use crate::format::{self, Kind};
 use crate::summary::Summary;
 
 pub(super) struct Publisher {
-    /// The updates' frames, keyed by their big-endian numbers. No key is ever written twice.
-    pub(super) database: sled::Db,
     request_sender: RequestSender,
     published: Mutex<Published>,
     changed: Condvar,
 }
 
-#[derive(Clone)]
 pub(super) struct Published {
     pub(super) summary: Arc<Summary>,
     /// The snapshot's frame, and the number of the first update that it does not include.
     pub(super) snapshot: (Arc<Vec<u8>>, u64),
-    pub(super) next_update: u64,
+    /// The frames of the updates since the snapshot.
+    pub(super) updates: Vec<Arc<[u8]>>,
     pub(super) is_closed: bool,
 }
 
+/// How far a viewer has come: the number of its snapshot, and how many updates it has had since.
+type Place = (u64, usize);
+
+impl Published {
+    fn end(&self) -> Place {
+        (self.snapshot.1, self.updates.len())
+    }
+}
+
 impl Publisher {
-    pub(super) fn new(database: sled::Db, request_sender: RequestSender, published: Published) -> Self {
-        Self { database, request_sender, published: Mutex::new(published), changed: Condvar::new() }
+    pub(super) fn new(request_sender: RequestSender, published: Published) -> Self {
+        Self { request_sender, published: Mutex::new(published), changed: Condvar::new() }
     }
 
     /// Changes what viewers see, and wakes them. Only the writer calls this.
@@ -53,51 +60,37 @@ impl Publisher {
             return steer::relay(socket, &request_sender);
         }
         let mut out = BufWriter::new(socket);
-        let mut published = self.published.lock().clone();
-        out.write_all(&format::preamble(&published.summary.header)?)?;
+        let summary = self.published.lock().summary.clone();
+        out.write_all(&format::preamble(&summary.header)?)?;
         let follows = request == [Request::Follow as u8];
-        let mut sent = None;
-        let mut is_caught_up = false;
-        loop {
-            let is_whole = !follows || self.send_changes(&published, &mut sent, &mut out)?;
-            if is_whole && !std::mem::replace(&mut is_caught_up, true) {
-                out.write_all(&format::json_frame(Kind::Summary, &*published.summary)?)?;
-            }
+        let mut place = if follows { Some(self.send_changes(None, &mut out)?) } else { None };
+        out.write_all(&format::json_frame(Kind::Summary, &*summary)?)?;
+        out.flush()?;
+        while let Some(known) = place.filter(|known| self.wait_for_changes(*known)) {
+            place = Some(self.send_changes(Some(known), &mut out)?);
             out.flush()?;
-            if !follows {
-                return Ok(());
-            }
-            let seen = (published.snapshot.1, published.next_update);
-            let is_quiet = |now: &mut Published| !now.is_closed && (now.snapshot.1, now.next_update) == seen;
-            let mut latest = self.published.lock();
-            self.changed.wait_while(&mut latest, is_quiet);
-            published = latest.clone();
-            if published.is_closed {
-                return Ok(());
-            }
         }
+        Ok(())
     }
 
-    /// Sends what a viewer lacks, and says whether it is then up to date. `sent` is its snapshot and its next update.
-    fn send_changes(
-        &self,
-        published: &Published,
-        sent: &mut Option<(u64, u64)>,
-        out: &mut dyn Write,
-    ) -> io::Result<bool> {
-        let (frame, base) = &published.snapshot;
+    /// Returns false once the run has ended.
+    fn wait_for_changes(&self, known: Place) -> bool {
+        let mut published = self.published.lock();
+        self.changed.wait_while(&mut published, |now| !now.is_closed && now.end() == known);
+        !published.is_closed
+    }
+
+    /// Sends what a viewer lacks, and returns its new place.
+    fn send_changes(&self, known: Option<Place>, out: &mut dyn Write) -> io::Result<Place> {
+        let published = self.published.lock();
         // Even a viewer that is up to date takes a new snapshot, which frees its memory.
-        if sent.take_if(|(known, _)| known != base).is_some() || sent.is_none() {
-            out.write_all(frame)?;
-        }
-        let (_, next) = sent.get_or_insert((*base, *base));
-        while *next < published.next_update {
-            // If the update has been deleted, a newer snapshot includes it.
-            let Ok(Some(update)) = self.database.get(next.to_be_bytes()) else { return Ok(false) };
-            out.write_all(&update)?;
-            *next += 1;
-        }
-        Ok(true)
+        let had = known.filter(|(snapshot, _)| *snapshot == published.snapshot.1).map(|(_, updates)| updates);
+        let snapshot = had.is_none().then(|| published.snapshot.0.clone());
+        let (updates, end) = (published.updates[had.unwrap_or(0)..].to_vec(), published.end());
+        drop(published);
+        snapshot.map_or(Ok(()), |frame| out.write_all(&frame))?;
+        updates.iter().try_for_each(|frame| out.write_all(frame))?;
+        Ok(end)
     }
 }
 

@@ -20,9 +20,10 @@ use crate::files::is_disk_full;
 use crate::format::{self, Kind};
 use crate::{Header, Result, Run, Series, State, Store, Update, socket_dir};
 
-/// A snapshot is due after this many points, or this many updates.
+/// A snapshot is due after this many points, this many updates, or updates of this many bytes.
 const SNAPSHOT_POINTS: usize = 2_000_000;
-const SNAPSHOT_UPDATES: u64 = 10_000;
+const SNAPSHOT_UPDATES: usize = 10_000;
+const SNAPSHOT_BYTES: usize = 16 << 20;
 /// While the disk fails, points beyond this many are dropped and counted.
 const MAX_UNWRITTEN_POINTS: usize = 3_000_000;
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -37,6 +38,8 @@ pub struct Writer {
     request_sender: RequestSender,
     /// The number of points that were added since the last snapshot.
     unwritten_points: usize,
+    /// The size of the updates since the last snapshot, which are kept in memory for viewers.
+    logged_bytes: usize,
     /// When the disk last failed, if it has not worked since.
     failed_at: Option<Instant>,
     /// Whether the run has changed since the disk and the viewers last had all of it.
@@ -62,6 +65,7 @@ impl Writer {
             disk,
             request_sender,
             unwritten_points: 0,
+            logged_bytes: 0,
             failed_at: None,
         })
     }
@@ -90,7 +94,7 @@ impl Writer {
 
     /// Tries at once to write what a failed disk has not taken.
     pub fn catch_up(&mut self) -> Result<()> {
-        if self.is_behind { self.take_snapshot(false).context("record into", &self.folder()) } else { Ok(()) }
+        if self.is_behind { self.take_snapshot().context("record into", &self.folder()) } else { Ok(()) }
     }
 
     /// Turns the run into one file. If that fails nothing is lost, and it may be called again.
@@ -121,13 +125,13 @@ impl Writer {
         let mut is_due = self.unwritten_points >= SNAPSHOT_POINTS;
         let mut is_logged = false;
         if let Some(disk) = &mut self.disk {
-            is_logged = self.failed_at.is_none()
-                && disk.publisher.database.insert(disk.next_update.to_be_bytes(), frame).is_ok();
+            is_logged = self.failed_at.is_none() && disk.log.append(&frame).is_ok();
             disk.next_update += 1;
-            is_due |= disk.next_update - disk.snapshot_update >= SNAPSHOT_UPDATES;
+            self.logged_bytes += frame.len();
             let summary = has_facts.then(|| Arc::new(self.run.summary()));
             disk.publisher.publish(|published| {
-                published.next_update = if is_logged { disk.next_update } else { published.next_update };
+                published.updates.extend(is_logged.then(|| frame.into()));
+                is_due |= published.updates.len() >= SNAPSHOT_UPDATES || self.logged_bytes >= SNAPSHOT_BYTES;
                 if let Some(summary) = summary {
                     published.summary = summary;
                 }
@@ -137,15 +141,15 @@ impl Writer {
         if is_logged && !is_due || self.failed_at.is_some_and(|at| at.elapsed() < RETRY_INTERVAL) {
             return Ok(());
         }
-        self.take_snapshot(is_logged)
+        self.take_snapshot()
     }
 
-    /// Takes a snapshot. sled never recovers from a failed write, so after one a snapshot is taken every second.
-    fn take_snapshot(&mut self, has_database: bool) -> io::Result<()> {
-        let is_new = self.disk.is_none();
+    /// Takes a snapshot, which begins a new log. After a failure nothing is logged until one has been taken.
+    fn take_snapshot(&mut self) -> io::Result<()> {
         let written = self.write_snapshot();
+        self.logged_bytes = 0;
         self.is_behind = written.is_err();
-        self.failed_at = (written.is_err() || !has_database && !is_new).then(Instant::now);
+        self.failed_at = written.is_err().then(Instant::now);
         written
     }
 

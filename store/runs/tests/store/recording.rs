@@ -134,13 +134,21 @@ fn a_crashed_run_ends_at_the_last_step_that_every_rank_reported() {
 }
 
 #[test]
-fn a_database_that_cannot_be_read_is_kept() {
-    let (_folder, store) = new_store();
-    let id = abandon(&store);
-    let database = store.path().join(format!("{id}.live/db/db"));
-    std::fs::remove_file(&database).and_then(|()| std::fs::write(&database, vec![0x5a; 1 << 20])).unwrap();
-    assert!(load(&store, "latest").unwrap().reason.unwrap().contains("its database is kept in"));
-    assert!(store.path().join(format!("{id}.damaged/db/db")).exists());
+fn a_log_that_is_cut_or_damaged_is_read_so_far_and_kept() {
+    let cut: fn(&mut Vec<u8>) = |log| log.truncate(log.len() - 3);
+    let flip: fn(&mut Vec<u8>) = |log| *log.iter_mut().nth_back(10).unwrap() ^= 1;
+    for damage in [cut, flip] {
+        let (_folder, store) = new_store();
+        let id = abandon(&store);
+        let path = store.path().join(format!("{id}.live/log"));
+        let mut log = std::fs::read(&path).unwrap();
+        damage(&mut log);
+        std::fs::write(path, &log).unwrap();
+        let run = load(&store, "latest").unwrap();
+        assert_eq!(run.steps(), 19);
+        assert!(run.reason.unwrap().contains("its folder is kept as"));
+        assert_eq!(std::fs::read(store.path().join(format!("{id}.damaged/log"))).unwrap(), log);
+    }
 }
 
 #[test]
