@@ -1,8 +1,10 @@
 //! The `rankbook` program: one file for each subcommand.
 
 mod commands;
+mod finding_hook;
 #[cfg(feature = "kernel")]
 mod runner;
+mod watcher;
 
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
@@ -50,8 +52,10 @@ enum Command {
     Demo(commands::demo::Args),
     /// Lists the runs
     Runs(commands::runs::Args),
-    /// Sums up a run
+    /// Sums up a run, or compares several
     Report(commands::report::Args),
+    /// Says how two runs differ, and exits with 1 if their losses do
+    Diff(commands::diff::Args),
     /// Writes a run for another program, or as one file
     Export(commands::export::Args),
     /// Adds a run from TensorBoard's event files, CSV or a sealed file, and prints its id
@@ -118,6 +122,7 @@ fn dispatch(cli: Cli) -> Result<()> {
         Command::Replay(args) => args.run(&store()?),
         Command::Runs(args) => args.run(&store()?),
         Command::Report(args) => args.run(&store()?),
+        Command::Diff(args) => args.run(&store()?),
         Command::Export(args) => args.run(&store()?),
         Command::Import(args) => args.run(&store()?),
         Command::Rename(args) => args.run(&store()?),

@@ -14,21 +14,20 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rankbook_record::{Notice, Recording};
 use rankbook_runs::Store;
-use rankbook_tui::{Direction, Mode, Theme};
+use rankbook_tui::Direction;
 use rustix::process::{Pid, Signal};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
+
+use crate::watcher::Watcher;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The run's name [default: the script's]
     #[arg(long, value_parser = parse_name)]
     name: Option<String>,
-    /// Shows the dashboard while it trains, and the command's output once that closes
-    #[arg(long)]
-    watch: bool,
     #[command(flatten)]
-    dashboard: super::DashboardArgs,
+    watch: super::WatchArgs,
     /// The job, such as `torchrun --nproc-per-node 4 train.py`
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -45,10 +44,10 @@ impl Args {
             return Err(std::os::unix::process::CommandExt::exec(&mut command)).with_context(|| self.cannot_run());
         };
         recording.attach(&mut command);
-        let theme = self.dashboard.theme().ok().filter(|_| self.watch);
-        let held = theme.map(|_| HeldOutput::of(&mut command)).transpose()?;
+        let held = self.watch.theme().map(|_| HeldOutput::of(&mut command)).transpose()?;
         let mut child = command.spawn().with_context(|| self.cannot_run())?;
-        let presenter = std::thread::spawn(move || present(&store, theme.zip(held), &notices));
+        let watcher = self.watch.start(&store);
+        let presenter = std::thread::spawn(move || present(watcher, held, &notices));
         let _ = forward_signals(Pid::from_child(&child), recording.signal_notifier());
         let status = child.wait()?;
         let code = status.code().or(status.signal().map(|signal| -signal)).unwrap_or(1);
@@ -135,34 +134,25 @@ impl HeldOutput {
     }
 }
 
-/// Shows the notices until the recording ends. With a theme, the dashboard opens at the first run.
-fn present(store: &Store, watched: Option<(Theme, HeldOutput)>, notices: &Receiver<Notice>) {
-    let (theme, mut held) = watched.unzip();
-    let (directions, receiver) = channel();
-    let mut unopened = theme.map(|theme| (theme, receiver));
-    std::thread::scope(|scope| {
-        let (mut dashboard, mut texts, mut has_ended) = (None, Vec::new(), false);
-        while !has_ended {
-            match notices.recv_timeout(Duration::from_millis(100)) {
-                Ok(Notice::RunStarted { id }) => {
-                    if let Some((theme, receiver)) = unopened.take() {
-                        dashboard = Some(scope.spawn(move || rankbook_tui::show(store, Mode::Watch, theme, &receiver)));
-                    }
-                    let _ = store.entry(&id).map(|entry| directions.send(Direction::Show(Box::new(entry))));
-                    texts.push(format!("recording the run {id}"));
-                }
-                Ok(Notice::Text(text)) => texts.push(text),
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => {
-                    has_ended = true;
-                    let _ = directions.send(Direction::CloseSoon);
-                }
+/// Shows the notices until the recording ends.
+fn present(mut watcher: Watcher, mut held: Option<HeldOutput>, notices: &Receiver<Notice>) {
+    let (mut texts, mut has_ended) = (Vec::new(), false);
+    while !has_ended {
+        match notices.recv_timeout(Duration::from_millis(100)) {
+            Ok(Notice::RunStarted { id }) => {
+                watcher.add_run(&id);
+                texts.push(format!("recording the run {id}"));
             }
-            let _ = dashboard.take_if(|thread| has_ended || thread.is_finished()).map(|thread| thread.join());
-            if dashboard.is_none() {
-                held.iter_mut().for_each(HeldOutput::show_new);
-                texts.drain(..).for_each(|text| say(&text));
+            Ok(Notice::Text(text)) => texts.push(text),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => {
+                has_ended = true;
+                texts.extend(watcher.finish(Direction::CloseSoon).err().map(|error| error.to_string()));
             }
         }
-    });
+        if !watcher.has_the_terminal() {
+            held.iter_mut().for_each(HeldOutput::show_new);
+            texts.drain(..).chain(watcher.take_warnings()).for_each(|text| say(&text));
+        }
+    }
 }

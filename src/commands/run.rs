@@ -16,7 +16,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = super::rank_count())]
     ranks: Option<usize>,
     /// Gives another value to a `let` or a `const` of the notebook
-    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_assignment)]
+    #[arg(long, value_name = "NAME=VALUE", value_parser = super::parse_assignment)]
     param: Vec<(String, String)>,
     /// When a rank is lost, starts the ranks again and finishes that cell, up to N times
     #[arg(long, value_name = "N", default_value_t = 0)]
@@ -27,11 +27,8 @@ pub struct Args {
     /// Goes on after a cell fails, and exits with 0
     #[arg(long)]
     allow_errors: bool,
-    /// Shows the dashboard while it trains; with no terminal, prints progress as usual
-    #[arg(long)]
-    watch: bool,
     #[command(flatten)]
-    dashboard: super::DashboardArgs,
+    watch: super::WatchArgs,
 }
 
 impl Args {
@@ -40,11 +37,11 @@ impl Args {
         self.param.iter().try_for_each(|(name, value)| notebook.set_parameter(name, value))?;
         // Check the output path now, and not after a night of training.
         self.output.as_deref().map(Notebook::check_writable).transpose()?;
-        let mut presenter = Presenter::new(store, self.dashboard.theme().ok().filter(|_| self.watch));
+        let mut presenter = Presenter::new(self.watch.start(store));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let outcome = runtime.block_on(async {
-            let _ignores_hangup = self.watch.then(|| signal(SignalKind::hangup())).transpose()?;
-            let mut kernel = Kernel::start(&self.notebook, store, self.ranks).await?;
+            let _ignores_hangup = self.watch.watch.then(|| signal(SignalKind::hangup())).transpose()?;
+            let mut kernel = Kernel::start(&self.notebook, store, self.ranks, &self.param).await?;
             let outcome = self.run_cells(&mut notebook, &mut kernel, &mut presenter).await;
             let stopped = kernel.stop(&mut presenter).await;
             outcome.and(stopped)
@@ -93,9 +90,4 @@ impl Args {
             Reply::Failed | Reply::RankLost | Reply::Ok => Ok(()),
         }
     }
-}
-
-fn parse_assignment(text: &str) -> Result<(String, String), &'static str> {
-    let (name, value) = text.split_once('=').ok_or("it must be NAME=VALUE, as in steps=1000")?;
-    Ok((name.trim().to_owned(), value.to_owned()))
 }

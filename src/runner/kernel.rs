@@ -55,7 +55,12 @@ pub struct Kernel {
 
 impl Kernel {
     /// The kernel works in the notebook's folder, as it does under Jupyter.
-    pub async fn start(notebook: &Path, store: &Store, ranks: Option<usize>) -> Result<Self> {
+    pub async fn start(
+        notebook: &Path,
+        store: &Store,
+        ranks: Option<usize>,
+        parameters: &[(String, String)],
+    ) -> Result<Self> {
         let terminate = signal(SignalKind::terminate())?;
         let preemption_warning = signal(SignalKind::user_defined1())?;
         let sockets = tempfile::Builder::new().prefix("run-").tempdir_in(rankbook_runs::socket_dir()?)?;
@@ -70,6 +75,7 @@ impl Kernel {
         let mut command = Command::new(std::env::current_exe()?);
         command.arg("kernel").arg(&file).arg("--store").arg(store.path());
         command.args(ranks.map(|ranks| format!("--ranks={ranks}")));
+        command.args(parameters.iter().map(|(name, value)| format!("--param={name}={value}")));
         command.current_dir(std::path::absolute(notebook)?.parent().context("the notebook is in no folder")?);
         if let Some(cache) = std::env::var_os("RANKBOOK_CACHE").filter(|path| !path.is_empty()) {
             command.env("RANKBOOK_CACHE", std::path::absolute(cache)?);
@@ -168,7 +174,7 @@ impl Kernel {
                     Some(Reply::Preempted) => return Ok(Reply::Preempted),
                     _ => bail!("the kernel died ({})", status?),
                 },
-                () = sleep(Duration::from_millis(200)) => presenter.poll_dashboard(),
+                () = sleep(Duration::from_millis(200)) => presenter.catch_up(),
             }
             if quiet_since.is_some_and(|since| since.elapsed() > OUTPUT_TIMEOUT) {
                 presenter.log("Some of the cell's output is lost, because it was not read in time.");

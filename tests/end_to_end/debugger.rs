@@ -70,7 +70,7 @@ fn an_activation_that_overflows_only_in_f16_is_named_and_the_future_is_unchanged
     let said = kernel.ok(":inspect 20").stdout;
 
     for expected in
-        ["a value computed after first.bias: f16 [32, 48]", "it is finite in f32", "The precision is at fault"]
+        ["the result of affine, after first.bias: f16 [32, 48]", "it is finite in f32", "The precision is at fault"]
     {
         assert_has(&said, expected);
     }

@@ -253,7 +253,7 @@ fn a_kernel_killed_in_a_checkpoint_leaves_no_rank_and_a_crashed_run_that_resumes
     kernel.submit("trainer.run(u64::MAX)?;");
     let steps = |kernel: &Kernel| kernel.sandbox.report("latest")["steps"].as_u64().unwrap();
     eventually("it is in its second epoch", || steps(&kernel) > 30);
-    // The database is flushed five times a second, and a run may lose its last second.
+    // The log is flushed often, and a run may lose its last second.
     let seen = steps(&kernel);
     std::thread::sleep(std::time::Duration::from_secs(2));
     let mut dashboard = crate::support::Pty::start(&kernel.sandbox, &["watch"]);

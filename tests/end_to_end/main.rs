@@ -3,11 +3,13 @@
 //! A kernel is slow to start, so the scenarios that can share one do. The first to need the rank runtime builds it,
 //! in the same cache that `rankbook run` uses.
 
+mod advice;
 mod afar;
 mod batch;
 mod cells;
 mod cluster;
 mod command_line;
+mod comparing;
 mod cuda;
 mod debugger;
 mod examples;
@@ -17,6 +19,7 @@ mod gpus;
 mod hub;
 mod jupyter;
 mod last_steps;
+mod learning;
 mod notebook_life;
 mod privacy;
 mod quickstart;

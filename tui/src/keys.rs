@@ -7,7 +7,7 @@ use crate::dashboard::Overlay;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Action {
     Screen(usize),
-    NextScreen(usize),
+    NextScreen(isize),
     Columns(i64),
     Pages(i64),
     Steps(i64),
@@ -54,9 +54,9 @@ const fn bind(keys: &'static str, help: &'static str, actions: &'static [(KeyCod
 pub const KEYS: [Binding; 32] = {
     use Action::*;
     [
-        bind("1-5", "go to a screen", &[(Char('1'), Screen(0)), (Char('2'), Screen(1)), (Char('3'), Screen(2)),
-            (Char('4'), Screen(3)), (Char('5'), Screen(4))]),
-        bind("Tab S-Tab", "next, previous screen", &[(Tab, NextScreen(1)), (BackTab, NextScreen(4))]),
+        bind("1-6", "go to a screen", &[(Char('1'), Screen(0)), (Char('2'), Screen(1)), (Char('3'), Screen(2)),
+            (Char('4'), Screen(3)), (Char('5'), Screen(4)), (Char('6'), Screen(5))]),
+        bind("Tab S-Tab", "next, previous screen", &[(Tab, NextScreen(1)), (BackTab, NextScreen(-1))]),
         bind("h l ← →", "move by a column",
             &[(Char('h'), Columns(-1)), (Char('l'), Columns(1)), (Left, Columns(-1)), (Right, Columns(1))]),
         bind("H L", "move by a page", &[(Char('H'), Pages(-1)), (Char('L'), Pages(1))]),

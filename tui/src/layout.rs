@@ -26,6 +26,8 @@ pub(crate) enum Target {
     /// A step to go to, and perhaps a rank to select there.
     Step(u64, Option<usize>),
     Run(String),
+    Block(String),
+    Tensor(String),
     Nothing,
 }
 

@@ -1,5 +1,7 @@
 //! Settles colour depth and ASCII in one place. The terminal's own foreground and background are kept.
 
+use rankbook_runs::layers::HeatScale;
+use rankbook_runs::text::BARS;
 use ratatui::buffer::Buffer;
 use ratatui::style::{Color, Style};
 
@@ -28,18 +30,26 @@ impl Theme {
         Self { colours, ascii: ascii || !locale.replace('-', "").contains("utf8") }
     }
 
-    /// Okabe and Ito's blue, vermilion, green and purple, which can be told apart on black and on white.
+    /// The colours are Okabe and Ito's, which can be told apart on black and on white, and a grey and a brown.
     pub(crate) fn line(&self, index: usize) -> Style {
-        let full = [
-            Color::Rgb(0x00, 0x72, 0xb2),
-            Color::Rgb(0xd5, 0x5e, 0x00),
-            Color::Rgb(0x00, 0x9e, 0x73),
-            Color::Rgb(0xcc, 0x79, 0xa7),
-        ];
+        use Color::{Blue, Cyan, Green, LightBlue, LightRed, Magenta, Red, Yellow};
+
+        let full = [0x0072b2, 0xd55e00, 0x009e73, 0xcc79a7, 0xe69f00, 0x56b4e9, 0x888888, 0x996633];
         match self.colours {
             Colours::None => Style::new(),
-            Colours::Sixteen => Style::new().fg([Color::Blue, Color::Red, Color::Cyan, Color::Magenta][index % 4]),
-            Colours::Full => Style::new().fg(full[index % 4]),
+            Colours::Sixteen => {
+                Style::new().fg([Blue, Red, Cyan, Magenta, Yellow, Green, LightBlue, LightRed][index % 8])
+            }
+            Colours::Full => Style::new().fg(Color::from_u32(full[index % 8])),
+        }
+    }
+
+    /// A cell of a heat map. Without full colour, its height shows the level.
+    pub(crate) fn heat(&self, level: usize) -> (char, Style) {
+        let [red, green, blue] = HeatScale::COLOURS[level];
+        match self.colours {
+            Colours::Full if !self.ascii => ('▇', Style::new().fg(Color::Rgb(red, green, blue))),
+            _ => (BARS[level], self.line(0)),
         }
     }
 

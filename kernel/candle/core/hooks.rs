@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
+use std::panic::Location;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -24,6 +25,10 @@ pub struct Hooks {
     /// While `IS_PROFILED` is set, these are shown each operation, and each tensor that has new storage.
     pub profile_op: fn(&Op),
     pub profile_result: fn(&Tensor),
+    /// While `IS_TRACED` is set, this is shown the name and the caller of each element-wise operation.
+    pub call: fn(&'static str, &'static Location<'static>),
+    /// Is shown each broadcasting operation on two tensors whose numbers of dimensions differ by one.
+    pub broadcast: fn(&'static str, [&Tensor; 2], &'static Location<'static>),
     /// Returns indices that the named operation can safely use on a GPU, in a dimension of this size.
     pub gpu_indices: fn(&'static str, &Tensor, usize) -> Result<Option<Tensor>>,
     /// Computes `argmin` or `argmax` on a GPU, and keeps the dimension.
@@ -127,6 +132,7 @@ thread_local! {
     /// While it is false, operations record no graph, as under PyTorch's `no_grad`.
     pub static GRAD_ENABLED: Cell<bool> = const { Cell::new(true) };
     pub static IS_PROFILED: Cell<bool> = const { Cell::new(false) };
+    pub static IS_TRACED: Cell<bool> = const { Cell::new(false) };
     /// The storage of every tensor whose values have been dropped. Each thread has its own, so that none wait for it.
     static NO_VALUES: Arc<parking_lot::RwLock<Storage>> = Arc::new(Storage::Cpu(CpuStorage::F4(Vec::new())).into());
     /// One scalar zero for each device and type that has had a gradient.
@@ -177,6 +183,29 @@ pub(crate) fn keep_nans(input: &Tensor, reduced: Option<usize>, result: &Tensor)
 pub(crate) fn note_read(storage_address: usize) {
     if let Some(hooks) = HOOKS.get() {
         (hooks.read)(storage_address);
+    }
+}
+
+/// While this lives, the operations that a traced one is made of are not traced.
+pub(crate) struct TracedCall;
+
+impl Drop for TracedCall {
+    fn drop(&mut self) {
+        IS_TRACED.set(true);
+    }
+}
+
+#[track_caller]
+pub(crate) fn note_call(name: &'static str) -> Option<TracedCall> {
+    let hooks = HOOKS.get().filter(|_| IS_TRACED.replace(false))?;
+    (hooks.call)(name, Location::caller());
+    Some(TracedCall)
+}
+
+#[track_caller]
+pub(crate) fn note_broadcast(name: &'static str, left: &Tensor, right: &Tensor) {
+    if let Some(hooks) = HOOKS.get().filter(|_| left.rank().abs_diff(right.rank()) == 1) {
+        (hooks.broadcast)(name, [left, right], Location::caller());
     }
 }
 

@@ -24,6 +24,7 @@ impl Sensors {
         let Ok(gpu) = self.nvml.device_by_uuid(self.uuid.as_str()) else { return Vec::new() };
         let readings = [
             (series::GPU_MEMORY_MIB, gpu.memory_info().map(|memory| memory.used as f32 / (1 << 20) as f32)),
+            (series::GPU_FREE_MEMORY_MIB, gpu.memory_info().map(|memory| memory.free as f32 / (1 << 20) as f32)),
             (series::GPU_BUSY_PERCENT, gpu.utilization_rates().map(|rates| rates.gpu as f32)),
             (series::GPU_WATTS, gpu.power_usage().map(|milliwatts| milliwatts as f32 / 1000.0)),
             (series::GPU_CELSIUS, gpu.temperature(TemperatureSensor::Gpu).map(|degrees| degrees as f32)),
@@ -40,7 +41,8 @@ mod tests {
     fn readings_are_those_of_this_very_gpu_in_the_units_of_their_names() {
         let Some(_device) = rankbook_cuda_on_host::HostDevice::find() else { return };
         let readings = Sensors::of(&CudaContext::new(1).unwrap()).unwrap().read();
-        // In cuda-on-host, GPU n uses n GiB, is n% busy, draws n + 0.5 W and has no thermometer.
-        assert_eq!(readings, [("sys/gpu_memory_mib", 1024.0), ("sys/gpu_busy_percent", 1.0), ("sys/gpu_watts", 1.5)]);
+        // In cuda-on-host, GPU n uses n of 80 GiB, is n% busy, draws n + 0.5 W and has no thermometer.
+        let memory = [("sys/gpu_memory_mib", 1024.0), ("sys/gpu_free_memory_mib", 79.0 * 1024.0)];
+        assert_eq!(readings, [memory, [("sys/gpu_busy_percent", 1.0), ("sys/gpu_watts", 1.5)]].concat());
     }
 }

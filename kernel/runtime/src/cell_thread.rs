@@ -14,7 +14,7 @@ use rankbook_wire::{Done, FromRank, Replay, SaveReason, Stepped, Task};
 
 use crate::kernel_link::Link;
 use crate::native::Variables;
-use crate::{cell, failure, native};
+use crate::{cell, failure, native, source_map};
 
 pub(crate) fn run_tasks(context: Arc<Context>, link: Arc<Link>, tasks: Receiver<Task>, verdicts: Receiver<bool>) {
     failure::catch_panics_of_this_thread();
@@ -43,7 +43,8 @@ pub(crate) fn run_tasks(context: Arc<Context>, link: Arc<Link>, tasks: Receiver<
     for task in tasks {
         commands::begin_task();
         report(match task {
-            Task::Cell { library, function, serial, randomness, replay } => {
+            Task::Cell { library, function, lines, serial, randomness, replay } => {
+                source_map::add(&library, lines);
                 let replay = replay.map(|Replay { journal_entries, stop_after, goes_on, has_trainer_changes }| {
                     journal::Replay { journal_entries, stop_after, goes_on, has_trainer_changes }
                 });

@@ -1,11 +1,12 @@
 //! Remembers why and where the current task failed.
 
 use std::panic::Location;
-use std::path::PathBuf;
 
 use parking_lot::Mutex;
 use rankbook_train::rank::{Context, ErrorCause};
 use rankbook_wire::{Failure, FailureKind, Place};
+
+use crate::source_map;
 
 const MAX_MESSAGE_BYTES: usize = 20_000;
 
@@ -21,12 +22,12 @@ pub(crate) fn catch_panics_of_this_thread() {
             return print(panic);
         }
         let message = panic.payload_as_str().unwrap_or("a panic with no message").to_owned();
-        *LAST_FAILURE.lock() = Some((FailureKind::Panic, message, panic.location().map(place)));
+        *LAST_FAILURE.lock() = Some((FailureKind::Panic, message, panic.location().map(source_map::place)));
     }));
 }
 
 pub(crate) fn note_error(message: String, location: Option<&Location<'_>>) {
-    *LAST_FAILURE.lock() = Some((FailureKind::Error, message, location.map(place)));
+    *LAST_FAILURE.lock() = Some((FailureKind::Error, message, location.map(source_map::place)));
 }
 
 pub(crate) fn note_statement(line: u32) {
@@ -49,7 +50,7 @@ pub(crate) fn take(context: &Context) -> Failure {
             }
             ErrorCause::Other => kind,
         };
-        place = Some(self::place(raised.caller)).filter(|caller| !caller.file.starts_with("kernel/")).or(place);
+        place = Some(source_map::place(raised.caller)).filter(|caller| !caller.file.starts_with("kernel/")).or(place);
     }
     Failure { kind, message: shortened(message), deadlock, place, statement: STATEMENT.lock().take() }
 }
@@ -62,21 +63,4 @@ fn shortened(message: String) -> String {
     let start = message.floor_char_boundary(MAX_MESSAGE_BYTES / 2);
     let end = message.ceil_char_boundary(message.len() - MAX_MESSAGE_BYTES / 2);
     format!("{} … ({} bytes are cut) … {}", &message[..start], end - start, &message[end..])
-}
-
-fn place(location: &Location<'_>) -> Place {
-    Place {
-        library: library_holding(location.file().as_ptr().addr()),
-        file: location.file().to_owned(),
-        line: location.line(),
-    }
-}
-
-/// Returns only the file name: the folder differs between remote ranks, whose equal failures must compare equal.
-fn library_holding(address: usize) -> Option<PathBuf> {
-    std::fs::read_to_string("/proc/self/maps").ok()?.lines().find_map(|mapping| {
-        let (start, end) = mapping.split(' ').next()?.split_once('-')?;
-        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
-        range.contains(&address).then_some(PathBuf::from(mapping.rsplit_once('/')?.1))
-    })
 }

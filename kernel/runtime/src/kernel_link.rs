@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::net::UnixStream;
+use std::panic::Location;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,7 @@ use rankbook_wire::{
     FromRank, Record, {self as wire},
 };
 
-use crate::machine;
+use crate::{machine, source_map};
 
 const SEND_INTERVAL: Duration = Duration::from_millis(100);
 const GAUGE_INTERVAL: Duration = Duration::from_secs(1);
@@ -136,6 +137,8 @@ impl Recorder for Link {
     }
 
     fn halted(&self, why: String) {
+        // The bar must show the last step before the reason is printed.
+        self.flush();
         self.send(&FromRank::Halted(why));
     }
 
@@ -145,6 +148,10 @@ impl Recorder for Link {
 
     fn restored(&self, unrestored: Vec<String>) {
         self.send(&FromRank::Unrestored(unrestored));
+    }
+
+    fn describe_line(&self, caller: &Location<'_>) -> Option<String> {
+        source_map::describe(caller)
     }
 
     fn progress(&self, progress: Progress) {

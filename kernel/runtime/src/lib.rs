@@ -11,6 +11,7 @@ mod kernel_link;
 mod machine;
 mod native;
 mod parameter_server;
+mod source_map;
 pub mod value;
 
 /// What every cell has in scope.

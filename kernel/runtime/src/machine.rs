@@ -18,7 +18,13 @@ pub(crate) fn placement(device: &Device) -> Placement {
 
 /// Returns the name of each gauge's series, with its current value.
 pub(crate) fn gauges() -> Vec<(&'static str, f32)> {
-    let gauges = std::iter::once((series::MEMORY_MIB, resident_bytes() as f32 / MIB));
+    let [resident, shared] = resident_and_shared_bytes();
+    let bytes = [
+        (series::MEMORY_MIB, resident),
+        (series::PRIVATE_MEMORY_MIB, resident.saturating_sub(shared)),
+        (series::FREE_MEMORY_MIB, rankbook_train::rank::free_bytes()),
+    ];
+    let gauges = bytes.into_iter().map(|(name, bytes)| (name, bytes as f32 / MIB));
     #[cfg(feature = "cuda")]
     let gauges = gauges.chain(rankbook_train::rank::gpu::read_sensors());
     gauges.collect()
@@ -29,9 +35,13 @@ pub(crate) fn gpu_bytes() -> Option<u64> {
 }
 
 pub(crate) fn resident_bytes() -> u64 {
+    resident_and_shared_bytes()[0]
+}
+
+fn resident_and_shared_bytes() -> [u64; 2] {
     let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
-    let pages: u64 = statm.split(' ').nth(1).and_then(|pages| pages.parse().ok()).unwrap_or(0);
-    pages * rustix::param::page_size() as u64
+    let pages = |field| statm.split(' ').nth(field).and_then(|pages| pages.parse().ok()).unwrap_or(0);
+    [1, 2].map(|field| pages(field) * rustix::param::page_size() as u64)
 }
 
 pub(crate) fn status(device: &Device) -> rankbook_wire::Status {

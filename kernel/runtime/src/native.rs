@@ -35,13 +35,18 @@ impl Variables {
         Self(std::ptr::null_mut())
     }
 
-    pub(crate) fn run_cell(&mut self, library: &Path, function: &str) -> Result<(), libloading::Error> {
+    pub(crate) fn run_cell(&mut self, library: &Path, function: &str) -> Result<(), String> {
+        let explain = |error: libloading::Error| {
+            let cause = std::error::Error::source(&error).unwrap_or(&error);
+            format!("cannot load the compiled cell: {cause}")
+        };
         // SAFETY: the kernel compiled this library against this runtime, and running its code is the purpose.
-        let library = unsafe { libloading::Library::new(library) }?;
+        let library = unsafe { libloading::Library::new(library) }.map_err(explain)?;
         // Variables and closures point into the library, so it is never unloaded.
         let library = Box::leak(Box::new(library));
         // SAFETY: evcxr gives every cell's function this signature. It takes null or what the last one returned.
-        let cell = unsafe { library.get::<extern "C" fn(*mut c_void) -> *mut c_void>(function.as_bytes()) }?;
+        let cell = unsafe { library.get::<extern "C" fn(*mut c_void) -> *mut c_void>(function.as_bytes()) }
+            .map_err(explain)?;
         self.0 = cell(self.0);
         Ok(())
     }

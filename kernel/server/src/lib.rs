@@ -44,6 +44,8 @@ pub struct KernelOptions {
     pub store: rankbook_runs::Store,
     /// Overrides the notebook's `:ranks`.
     pub ranks: Option<usize>,
+    /// The names and values of `--param`, which are recorded with each run.
+    pub parameters: Vec<(String, String)>,
 }
 
 /// Whether the steps since the last checkpoints were saved as the kernel ended. With nothing to save, they were.
@@ -57,7 +59,8 @@ pub enum LastSteps {
 pub fn run_kernel(options: KernelOptions) -> anyhow::Result<LastSteps> {
     let private = private_dir()?;
     let signals = std::sync::Arc::new(signals::Signals::default());
-    let session = session::Session::new(options.store, options.ranks, private.path(), signals.clone());
+    let recording = ranks::RecordingOptions { store: options.store, parameters: options.parameters };
+    let session = session::Session::new(recording, options.ranks, private.path(), signals.clone());
     jupyter::serve(&options.connection_file, private.path(), session, signals)
 }
 

@@ -18,6 +18,7 @@ pub mod rank {
     pub use crate::api::{commands, new_context};
     pub use crate::core::context::{Context, ErrorCause};
     pub use crate::core::forward_context::{draws, set_draws};
+    pub use crate::core::free_memory::free_bytes;
     #[cfg(feature = "cuda")]
     pub use crate::core::gpu;
     pub use crate::core::recorder::Recorder;

@@ -57,6 +57,7 @@ pub enum Task {
     Cell {
         library: PathBuf,
         function: String,
+        lines: Vec<CellLines>,
         /// This number differs between any two cells, and is the same in a cell's replay.
         serial: u64,
         randomness: Randomness,
@@ -213,6 +214,24 @@ pub struct Place {
     pub library: Option<PathBuf>,
     pub file: String,
     pub line: u32,
+}
+
+/// The file that evcxr generates for each library, as the compiler names it.
+pub const GENERATED_FILE: &str = "cell/src/lib.rs";
+
+/// Some lines of a library's generated file, and the place in a cell where they begin.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CellLines {
+    pub generated: std::ops::Range<u32>,
+    pub cell: u64,
+    pub first_line: u32,
+}
+
+impl CellLines {
+    /// Returns the cell's line for a generated one, if that is among these.
+    pub fn line_of(&self, generated: u32) -> Option<u32> {
+        self.generated.contains(&generated).then(|| self.first_line + generated - self.generated.start)
+    }
 }
 
 /// One rank's view of one step of a `Task::Step`.

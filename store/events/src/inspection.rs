@@ -43,6 +43,8 @@ pub enum Verdict {
     Device,
     /// The step does not repeat, so the cause lies outside the trainer's state.
     Unknown,
+    /// The model had fitted its rows, and the optimizer has since thrown it off.
+    Unstable,
 }
 
 /// The first tensor of a step that is not finite.
@@ -57,13 +59,51 @@ pub struct FirstFault {
     pub infinities: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Role {
     Column,
     Parameter,
     Value,
     Gradient,
+    /// A value that this operation has computed from finite inputs.
+    ValueOf(Operation),
+    /// A gradient that has passed through this operation, where its slope is not finite.
+    GradientThrough(Operation),
+    /// A column, in which the same feature is at fault in many rows.
+    Feature(Feature),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Operation {
+    /// The name of candle's method.
+    pub name: String,
+    /// Where the user's code calls it, as in `cell 4, line 7`.
+    pub line: Option<String>,
+    pub hazard: Option<Hazard>,
+}
+
+/// An input for which an operation has no finite value or slope.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Hazard {
+    /// The input of a `log` holds a 0, and all of it lies between 0 and 1.
+    ZeroProbability,
+    Zero,
+    Negative,
+    /// The input of an `exp` is too large.
+    LargeExponent,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Feature {
+    /// The feature's index in a flattened row.
+    pub index: u64,
+    /// The name of its field, if it was read from a table.
+    pub field: Option<String>,
+    /// The numbers of the batch's rows in which it is at fault, and of other features that are too.
+    pub rows: u64,
+    pub other_features: u64,
+    /// Its greatest magnitude, which may be NaN or infinite.
+    pub magnitude: f32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

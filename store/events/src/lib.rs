@@ -2,6 +2,7 @@
 
 mod departure;
 mod inspection;
+pub mod layers;
 mod ranks;
 pub mod series;
 pub mod spike;
@@ -13,7 +14,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use departure::{Deadlock, Departure};
-pub use inspection::{FirstFault, Inspection, Role, SuspectRow, Verdict};
+pub use inspection::{Feature, FirstFault, Hazard, Inspection, Operation, Role, SuspectRow, Verdict};
 pub use ranks::RankSet;
 pub use steering::{Action, Break, Reply, TrainerCommand};
 pub use stored::{
@@ -49,7 +50,7 @@ pub fn check_run_name(name: &str) -> Result<(), String> {
 }
 
 /// What is known about a run when its trainer is built.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RunSetup {
     pub name: String,
     pub ranks: u32,
@@ -62,12 +63,19 @@ pub struct RunSetup {
     pub pytorch: Option<String>,
     /// Further settings, as names and values for people to read.
     pub settings: Vec<(String, String)>,
+    /// The user's own settings, and the values of `--param`.
+    #[serde(default)]
+    pub hyperparameters: Vec<(String, String)>,
+    /// The name and the version of each library or tool that the run's results depend on.
+    #[serde(default)]
+    pub versions: Vec<(String, String)>,
 }
 
 /// How a run scales its loss.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Scaling {
+    #[default]
     Off,
     Fixed,
     Dynamic,
@@ -118,6 +126,28 @@ pub enum Event {
         step: u64,
         ranges: Vec<GradientRange>,
     },
+    /// This rank's share of a sample of the layers.
+    Layers {
+        step: u64,
+        tensors: Vec<layers::TensorSample>,
+    },
+    /// The tensors whose gradient norms have jumped in this step, each with its factor over its usual norm.
+    GradientJumps {
+        step: u64,
+        jumps: Vec<(String, f32)>,
+    },
+    /// Hashes that should differ between the ranks, since each should have its own rows. Only the first steps have them.
+    Inputs {
+        step: u64,
+        rows_hash: Option<u64>,
+        loss_hash: Option<u64>,
+    },
+    /// The loss has combined a column of `rows` values with a vector of as many, which gives every pair of them.
+    Broadcast {
+        step: u64,
+        rows: u64,
+        operation: Operation,
+    },
     Planned(FusionPlan),
     /// The data set's indices of this rank's rows. They are sent only if the loss has jumped or is not finite.
     Rows {
@@ -162,6 +192,11 @@ pub enum Event {
 pub enum KernelObservation {
     /// The steps that follow are taken by this cell.
     Cell {
+        number: u64,
+        text: String,
+    },
+    /// This cell ran before the next steps, and took none of them.
+    EarlierCell {
         number: u64,
         text: String,
     },

@@ -14,6 +14,11 @@ pub const GAUGES: &str = "sys/";
 pub const EVALUATIONS: &str = "eval/";
 pub const MEMORY_MIB: &str = "sys/memory_mib";
 pub const GPU_MEMORY_MIB: &str = "sys/gpu_memory_mib";
+/// The resident memory that no file backs, and so the part that a leak would grow.
+pub const PRIVATE_MEMORY_MIB: &str = "sys/private_memory_mib";
+/// The memory that the rank's host and cgroup have left.
+pub const FREE_MEMORY_MIB: &str = "sys/free_memory_mib";
+pub const GPU_FREE_MEMORY_MIB: &str = "sys/gpu_free_memory_mib";
 pub const GPU_BUSY_PERCENT: &str = "sys/gpu_busy_percent";
 pub const GPU_WATTS: &str = "sys/gpu_watts";
 pub const GPU_CELSIUS: &str = "sys/gpu_celsius";

@@ -33,6 +33,11 @@ pub(crate) fn run_setup(name: &str, hello: &Hello, setup: Option<&Setup>) -> Run
         // Two models with an optimizer each may work against each other, as in a GAN.
         by_hand: setup.is_some_and(|setup| setup.optimizers.len() > 1 && setup.models.len() > 1),
         pytorch: Some(hello.pytorch.clone()),
+        hyperparameters: setup.map(|setup| setup.hyperparameters.clone()).unwrap_or_default(),
+        versions: [("PyTorch".to_owned(), hello.pytorch.clone())]
+            .into_iter()
+            .chain(setup.into_iter().flat_map(|it| it.versions.clone()))
+            .collect(),
         settings: settings.into_iter().flatten().map(|(name, value)| (name.to_owned(), value)).collect(),
     }
 }

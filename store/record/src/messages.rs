@@ -80,6 +80,8 @@ pub(crate) struct Setup {
     pub(crate) precision: String,
     pub(crate) has_scaler: bool,
     pub(crate) optimizers: Vec<String>,
+    pub(crate) hyperparameters: Vec<(String, String)>,
+    pub(crate) versions: Vec<(String, String)>,
     pub(crate) models: Vec<String>,
     pub(crate) parameters: u64,
     /// The count of updates that the optimizer has loaded from a checkpoint.
@@ -93,8 +95,10 @@ pub(crate) struct StepReport {
     pub(crate) lr: Option<Float>,
     pub(crate) scale: Option<Scale>,
     pub(crate) gradients: Option<Gradients>,
-    /// This is `None` if the backward pass has reduced nothing.
-    pub(crate) is_finite_before_reduction: Option<bool>,
+    pub(crate) layers: Vec<LayerReport>,
+    pub(crate) gradient_jumps: Vec<(String, f32)>,
+    /// The sum of this rank's own gradients. It is `None` if the backward pass has reduced nothing.
+    pub(crate) sum_before_reduction: Option<Float>,
     /// These are of the weights after the step before this one.
     pub(crate) checksums: Vec<(String, i64)>,
     pub(crate) ended_us: u64,
@@ -120,6 +124,18 @@ pub(crate) struct Gradients {
     pub(crate) not_finite: Vec<String>,
     /// Each tensor's name, greatest magnitude and share of underflows, in the steps that are sampled.
     pub(crate) ranges: Vec<(String, Float, f32)>,
+}
+
+/// The norms of the part of a parameter that a rank holds. The gradient is still scaled.
+#[derive(Deserialize)]
+pub(crate) struct LayerReport {
+    pub(crate) tensor: String,
+    pub(crate) depth: u32,
+    /// The number of ranks that hold this same part, if that is known.
+    pub(crate) replicas: Option<u32>,
+    pub(crate) lr: Float,
+    pub(crate) gradient_norm: Float,
+    pub(crate) weight_and_update_norms: Option<[Float; 2]>,
 }
 
 #[derive(Deserialize)]

@@ -1,10 +1,11 @@
 //! Joins the ranks' reports of a step into events. No rank knows the gradient's norm or an overflow's origin alone.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
+use rankbook_events::layers::{COMPARED_STEPS, TensorSample};
 use rankbook_events::{CallId, Collective, Decision, Event, GradientRange, Lane, Origin, Overflow, ScaleChange, Step};
 
-use crate::messages::{Float, StepReport};
+use crate::messages::{Float, LayerReport, StepReport};
 
 /// A rank that is this many steps behind another is no longer waited for.
 const MAX_WAITING_STEPS: usize = 20_000;
@@ -76,6 +77,8 @@ impl Steps {
             lr: first.lr.map_or(f32::NAN, |lr| lr.0 as f32),
             grad_norm: (gradient_norm(reports) / scale) as f32,
         })];
+        let tensors = Some(layer_samples(reports, scale)).filter(|tensors| updated && !tensors.is_empty());
+        events.extend(tensors.map(|tensors| Event::Layers { step, tensors }));
         let overflow = overflow(step, reports, !updated).filter(|_| !updated || first.scale.is_none());
         // Once the weights are NaN every step overflows, and only the first says anything about the cause.
         let was_spoiled = std::mem::replace(&mut self.is_spoiled, updated && overflow.is_some());
@@ -97,6 +100,26 @@ fn gradient_norm(reports: &[(u32, StepReport)]) -> f64 {
     (plain + all.iter().map(|it| it.shard_squares.0).sum::<f64>()).sqrt()
 }
 
+/// Returns each rank's share of each parameter. Parts with the same name and the same norms are taken for replicas.
+fn layer_samples(reports: &[(u32, StepReport)], scale: f64) -> Vec<TensorSample> {
+    let mut seen = HashSet::new();
+    let is_new = |it: &&LayerReport| {
+        let weights = it.weight_and_update_norms.map(|[weights, _]| weights.0.to_bits());
+        it.replicas.is_some() || seen.insert((it.tensor.clone(), weights))
+    };
+    let share = |it: &LayerReport| {
+        let squares = |norm: f64| norm * norm / f64::from(it.replicas.unwrap_or(1));
+        TensorSample {
+            tensor: it.tensor.clone(),
+            depth: it.depth,
+            lr: it.lr.0 as f32,
+            gradient_squares: squares(it.gradient_norm.0 / scale),
+            weight_and_update_squares: it.weight_and_update_norms.map(|norms| norms.map(|norm| squares(norm.0))),
+        }
+    };
+    reports.iter().flat_map(|(_, report)| &report.layers).filter(is_new).map(share).collect()
+}
+
 fn overflow(step: u64, reports: &[(u32, StepReport)], is_skipped: bool) -> Option<Overflow> {
     fn not_finite(report: &StepReport) -> &[String] {
         report.gradients.as_ref().map_or(&[], |gradients| &gradients.not_finite)
@@ -108,7 +131,7 @@ fn overflow(step: u64, reports: &[(u32, StepReport)], is_skipped: bool) -> Optio
     type Test = fn(&StepReport) -> bool;
     let tests: [(Origin, Test); 3] = [
         (Origin::Forward, |it| it.loss.is_some_and(|loss| !loss.0.is_finite())),
-        (Origin::Backward, |it| !it.is_finite_before_reduction.unwrap_or(not_finite(it).is_empty())),
+        (Origin::Backward, |it| !it.sum_before_reduction.map_or(not_finite(it).is_empty(), |sum| sum.0.is_finite())),
         (Origin::Reduce, |_| true),
     ];
     tests.into_iter().find_map(|(origin, fails)| {
@@ -138,6 +161,17 @@ fn events_of_rank(step: u64, report: StepReport) -> Vec<Event> {
         let range = |(tensor, Float(max), underflow)| GradientRange { tensor, max: max as f32, underflow };
         events.push(Event::Gradients { step, ranges: gradients.ranges.into_iter().map(range).collect() });
     }
+    if !report.gradient_jumps.is_empty() {
+        events.push(Event::GradientJumps { step, jumps: report.gradient_jumps });
+    }
+    // Ranks that share a model's work may have one loss on purpose, but then their own gradients differ.
+    if let Some((loss, sum)) = report.loss.zip(report.sum_before_reduction).filter(|_| report.step <= COMPARED_STEPS) {
+        events.push(Event::Inputs {
+            step,
+            rows_hash: None,
+            loss_hash: Some(loss.0.to_bits() ^ sum.0.to_bits().swap_bytes()),
+        });
+    }
     events.extend(report.loss.is_none().then_some(Event::NoLoss { step }));
     events.push(Event::Step(Step {
         step,
@@ -164,7 +198,7 @@ mod tests {
         StepReport {
             step: 1,
             gradients: Some(gradients),
-            is_finite_before_reduction: Some(is_finite_before_reduction),
+            sum_before_reduction: Some(Float(if is_finite_before_reduction { 1.0 } else { f64::NAN })),
             ..Default::default()
         }
     }

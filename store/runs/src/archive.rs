@@ -67,7 +67,7 @@ impl Archive {
     pub(crate) fn seal(&mut self, run: &mut Run, from: &Path, to: &Path) -> io::Result<()> {
         self.finish(run)?;
         std::fs::rename(from, to)?;
-        // The database is deleted next, so the new name must be on the disk first.
+        // The log is deleted next, so the new name must be on the disk first.
         File::open(to.parent().unwrap_or(to))?.sync_all()
     }
 }
@@ -129,9 +129,13 @@ pub(crate) fn copy(from: &Path, to: &Path, header: &Header) -> Result<()> {
     copy().context("write", to)
 }
 
-/// Reads a sealed file's two ends and nothing between.
+/// Reads a sealed file's two ends and, unless it is of version 1, nothing between.
 pub(crate) fn read_summary(path: &Path) -> Result<Summary> {
-    read_both_ends(path).map(|(_, summary, _)| summary)
+    let (_, mut summary, _) = read_both_ends(path)?;
+    if summary.ending.evaluations.is_none() {
+        summary.ending.evaluations = open(path).ok().map(|run| run.evaluations());
+    }
+    Ok(summary)
 }
 
 /// Opens a sealed file. No block is read until a query needs it.

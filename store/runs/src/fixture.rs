@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use rankbook_events::layers::{self, TensorSample};
 use rankbook_events::{
     CallId, Collective, CollectiveOp, Decision, Event, GradientRange, Lane, Origin, Overflow, Phases, Placement,
     RunSetup, ScaleChange, Scaling, Step, series,
@@ -32,9 +33,8 @@ impl Fixture {
             backend: "shm".to_owned(),
             precision: "f16".to_owned(),
             scaling: Scaling::Dynamic,
-            by_hand: false,
-            pytorch: None,
             settings: vec![("seed".into(), "7".into())],
+            ..RunSetup::default()
         };
         Self { setup, steps, overflows: Vec::new(), edits: Vec::new() }
     }
@@ -61,6 +61,32 @@ impl Fixture {
 
     pub fn loss_at(self, step: u64, rank: usize, loss: f32) -> Self {
         self.edit_steps(move |own, it| it.loss = if (it.step, own) == (step, rank) { loss } else { it.loss })
+    }
+
+    /// Adds samples of these tensors. `norms` is given a step and a tensor's index, and returns the norms of its
+    /// weights, its gradient and its update.
+    pub fn layers(
+        self,
+        tensors: impl IntoIterator<Item = impl ToString>,
+        norms: impl Fn(u64, usize) -> [f64; 3] + 'static,
+    ) -> Self {
+        let tensors = Vec::from_iter(tensors.into_iter().map(|name| name.to_string()));
+        self.edit(move |step, rank, events| {
+            let sample = |(index, tensor): (usize, &String)| {
+                let [weights, gradient_squares, update] = norms(step, index).map(|norm| norm * norm);
+                let (tensor, depth) = (tensor.clone(), index as u32);
+                TensorSample {
+                    tensor,
+                    depth,
+                    lr: 3e-3,
+                    gradient_squares,
+                    weight_and_update_squares: Some([weights, update]),
+                }
+            };
+            if rank == 0 && (step == 1 || layers::is_due(step)) {
+                events.insert(0, Event::Layers { step, tensors: tensors.iter().enumerate().map(sample).collect() });
+            }
+        })
     }
 
     /// With the origin `Forward`, those ranks' losses are NaN.

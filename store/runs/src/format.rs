@@ -116,7 +116,7 @@ impl<R: Read> FrameReader<R> {
             _ => return Err(Error::NotARun { path: self.path.clone() }),
         }
         match u32::from_le_bytes(self.array()?) {
-            // Version 1 reads the same way, since version 2 only added kinds of findings and collectives.
+            // Version 1 reads the same way, since version 2 only added variants, and fields of JSON.
             1..=VERSION => self.offset = 12,
             0 => return Err(self.damaged("its version is 0")),
             found => return Err(Error::NewerVersion { path: self.path.clone(), found }),

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::findings::StoredFinding;
 use crate::series::BlockReader;
 use crate::update::{CallTotals, Fact};
-use crate::{Header, Name, Note, NoteKind, OfRun, Result, Series, State, Update};
+use crate::{Extent, Header, Name, Note, NoteKind, OfRun, Result, Series, State, Update};
 
 /// Overflows and scale changes beyond this many still appear in their series, but have no details.
 const MAX_DETAILS: usize = 20_000;
@@ -38,6 +38,8 @@ pub struct Run {
     pub(crate) blocks: Vec<Arc<BlockReader>>,
     /// See [`Run::abandoned_steps`]. It is set when the run adopts its parent's steps.
     pub(crate) abandoned_steps: Option<(RangeInclusive<u64>, Series)>,
+    /// The parent's last step that this run has taken over, and how the parent ended. It is set at the same time.
+    pub(crate) adopted: Option<(u64, State, Option<String>)>,
 }
 
 /// All that is stored beside the blocks and the summary. It is stored by position.
@@ -63,7 +65,15 @@ pub(crate) struct Contents {
 impl Run {
     pub(crate) fn new(header: Header) -> Self {
         let contents = Contents::default();
-        Self { header, state: State::Live, reason: None, contents, blocks: Vec::new(), abandoned_steps: None }
+        Self {
+            header,
+            state: State::Live,
+            reason: None,
+            contents,
+            blocks: Vec::new(),
+            abandoned_steps: None,
+            adopted: None,
+        }
     }
 
     pub(crate) fn from_snapshot(header: Header, mut contents: Contents, blocks: BlockReader) -> Self {
@@ -101,6 +111,7 @@ impl Run {
         self.abandoned_steps = (parent.steps() > self.inherited().0)
             .then(|| (self.first_step()..=parent.steps(), parent.mean_losses().clone()));
         let until = self.inherited().0;
+        self.adopted = Some((until, parent.state, parent.reason.clone()));
         for (name, theirs) in parent.contents.series {
             self.series_mut(name).iter_mut().zip(theirs).for_each(|(ours, theirs)| ours.continue_from(theirs, until));
         }
@@ -109,6 +120,7 @@ impl Run {
         own.scale_changes.splice(..0, parent.contents.scale_changes.into_iter().filter(|change| change.step <= until));
         let is_inherited = |note: &Note| match note.kind {
             NoteKind::Set | NoteKind::SkippedByUser | NoteKind::LossReplaced => note.step < until,
+            NoteKind::Rows { .. } => note.step <= until,
             _ => matches!(note.kind, NoteKind::Inspected(_)),
         };
         parent.contents.notes.into_iter().filter(is_inherited).rev().for_each(|note| own.notes.push_front(note));
@@ -118,8 +130,24 @@ impl Run {
 
     /// Forgets all that a user has typed in a cell or printed, so that the run can be shared.
     pub fn forget_cells(&mut self) {
-        self.contents.notes.retain(|note| !matches!(note.kind, NoteKind::Cell(_) | NoteKind::Output));
+        self.contents
+            .notes
+            .retain(|note| !matches!(note.kind, NoteKind::Cell(_) | NoteKind::EarlierCell(_) | NoteKind::Output));
         self.contents.findings.iter_mut().for_each(StoredFinding::forget_output);
+    }
+
+    /// Says which run this one went on from, after which step, and how that run ended.
+    pub fn origin(&self) -> Option<String> {
+        let parent = self.header.parent.as_ref()?;
+        let step = self.adopted.as_ref().map_or(self.inherited().0, |(step, ..)| *step);
+        let ending =
+            self.adopted.as_ref().and_then(|(_, state, reason)| Some(format!(" ({state}: {})", reason.as_ref()?)));
+        let own = match self.steps().saturating_sub(step) {
+            0 => "none".to_owned(),
+            steps => crate::text::count(steps),
+        };
+        let (step, ending) = (crate::text::count(step), ending.unwrap_or_default());
+        Some(format!("The first {step} steps are those of the run {parent}{ending}. This run has added {own}."))
     }
 
     /// Says which steps the run still lacks after it has adopted those of all its ancestors in the store.
@@ -190,13 +218,32 @@ impl Run {
             let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
             (name != series::LOSS, !has(&["loss"]) || has(&["scale"]), has(&["val", "test", "epoch"]), name.len())
         };
-        let shown = self.names().filter(|name| name.shown().is_some() && self.is_imported());
+        let shown = self.names().take_while(|_| self.is_imported()).filter(|name| name.shown().is_some());
         shown.min_by_key(likeness).cloned().unwrap_or(Name::ByRank(series::LOSS.to_owned()))
     }
 
     /// The loss at each step, averaged over the ranks.
     pub fn mean_losses(&self) -> &Series {
         self.of_run(OfRun::MeanLoss)
+    }
+
+    /// Joins the values that all ranks have in these steps. For the loss, they are the ranks' mean at each step.
+    pub fn pooled(&self, name: &Name, steps: RangeInclusive<u64>) -> Extent {
+        if *name == self.loss_name() {
+            return self.mean_losses().extent(steps);
+        }
+        self.all(name).iter().map(|series| series.extent(steps.clone())).fold(Extent::EMPTY, Extent::join)
+    }
+
+    /// Finds the series that users know by this name. `loss` also finds an import's, whatever that is called.
+    pub fn find_series(&self, shown: &str) -> Option<Name> {
+        let found = self.names().find(|name| name.shown() == Some(shown)).cloned();
+        found.or_else(|| (shown == series::LOSS).then(|| self.loss_name()))
+    }
+
+    /// The most that a gauge of memory has shown on any rank.
+    pub(crate) fn peak_mib(&self, gauge: &str) -> Option<f32> {
+        Some(self.pooled(&Name::ByRank(gauge.to_owned()), 0..=u64::MAX)).filter(Extent::has_finite).map(|all| all.max)
     }
 
     /// Counts the optimizer's updates up to `step`. A step whose decision was not recorded does not count.

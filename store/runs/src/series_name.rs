@@ -18,6 +18,38 @@ pub enum Name {
     GradientMax(String),
     /// The greatest share of that gradient that underflows f16, on any rank.
     Underflow(String),
+    /// A figure of one parameter. Only sampled steps have it.
+    Tensor(LayerFigure, String),
+    /// The same figure of all the parameters of a block, such as `model.layers.3`, taken as one vector.
+    Block(LayerFigure, String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum LayerFigure {
+    /// The norm of the update, divided by that of the weights before it.
+    UpdateRatio,
+    GradientNorm,
+    WeightNorm,
+}
+
+impl LayerFigure {
+    pub const ALL: [Self; 3] = [Self::UpdateRatio, Self::GradientNorm, Self::WeightNorm];
+
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::UpdateRatio => "update / weight",
+            Self::GradientNorm => "gradient norm",
+            Self::WeightNorm => "weight norm",
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::UpdateRatio => "update_ratio",
+            Self::GradientNorm => "grad_norm",
+            Self::WeightNorm => "weight_norm",
+        }
+    }
 }
 
 /// The milliseconds that one rank spent in a part of each step.
@@ -77,6 +109,23 @@ pub enum CallFigure {
 impl Name {
     pub(crate) fn is_by_rank(&self) -> bool {
         matches!(self, Self::ByRank(_) | Self::OfRank(_))
+    }
+
+    /// The name in an export, such as `loss` or `layers/grad_norm/head.weight`.
+    pub(crate) fn exported(&self) -> Option<String> {
+        match self {
+            Self::Tensor(figure, tensor) => Some(format!("layers/{}/{tensor}", figure.name())),
+            other => other.shown().map(String::from),
+        }
+    }
+
+    /// Reads the name that `exported` gives to a figure of a parameter.
+    pub(crate) fn of_exported_tensor(name: &str) -> Option<Self> {
+        let (figure, tensor) = name.strip_prefix("layers/")?.split_once('/')?;
+        LayerFigure::ALL
+            .into_iter()
+            .find(|it| it.name() == figure)
+            .map(|figure| Self::Tensor(figure, tensor.to_owned()))
     }
 
     pub fn shown(&self) -> Option<&str> {

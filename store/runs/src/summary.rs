@@ -6,6 +6,7 @@ use chrono::{DateTime, Utc};
 use rankbook_events::RunSetup;
 use serde::{Deserialize, Serialize};
 
+use crate::evaluations::Evaluation;
 use crate::findings::{self, Kind};
 use crate::{Run, text};
 
@@ -32,6 +33,8 @@ pub enum State {
     Crashed,
     /// Its job was signalled to end.
     Preempted,
+    /// It ended with steps still to take, after an interrupt, a pause or a restart of its kernel.
+    Interrupted,
 }
 
 impl fmt::Display for State {
@@ -55,6 +58,26 @@ pub struct Ending {
     pub worst_finding: Option<Kind>,
     /// The least rise of the loss that the findings call a spike. A resumed run inherits it.
     pub loss_unit: Option<f32>,
+    /// A file of version 1 has none here, and they are then read from its series.
+    pub evaluations: Option<Vec<Evaluation>>,
+}
+
+impl Ending {
+    pub fn evaluations(&self) -> impl Iterator<Item = &Evaluation> {
+        self.evaluations.iter().flatten()
+    }
+
+    pub fn evaluation(&self, name: &str) -> Option<&Evaluation> {
+        self.evaluations().find(|it| it.name == name)
+    }
+
+    /// The best value of an evaluation or, for `loss`, the last training loss.
+    pub fn score(&self, metric: &str) -> Option<f32> {
+        match metric {
+            rankbook_events::series::LOSS => self.last_loss.as_ref()?.parse().ok(),
+            _ => self.evaluation(metric)?.score(),
+        }
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -84,6 +107,7 @@ impl Run {
                 .collect(),
             worst_finding: findings::until(self, steps).first().map(|finding| finding.kind),
             loss_unit: self.contents.loss_unit,
+            evaluations: Some(self.evaluations()),
         }
     }
 

@@ -1,4 +1,4 @@
-//! An increment to a run. The writer keeps updates in sled, and sends them to viewers.
+//! An increment to a run. The writer appends updates to its log, and sends them to viewers.
 //!
 //! Invariant: these are stored by position, so variants and fields change only with the format's version.
 
@@ -60,6 +60,13 @@ pub enum NoteKind {
     SkippedByUser,
     Paused,
     Inspected(Box<Inspection>),
+    /// The cell of this number ran before the steps that follow, and took none of them.
+    EarlierCell(u64),
+    /// The rows that a rank had in the note's step, which is a bad batch.
+    Rows {
+        rank: u32,
+        rows: Vec<u32>,
+    },
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

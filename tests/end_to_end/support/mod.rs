@@ -68,6 +68,25 @@ impl Sandbox {
         serious.map(|finding| json!([finding["kind"], finding["ranks"], finding["steps"]])).collect()
     }
 
+    /// The first finding of this kind.
+    #[track_caller]
+    pub fn alarm(&self, run: &str, kind: &str) -> Value {
+        let findings = self.report(run)["findings"].clone();
+        let found = findings.as_array().unwrap().iter().find(|finding| finding["kind"] == kind);
+        found.unwrap_or_else(|| panic!("{run} has no {kind}: {findings:#}")).clone()
+    }
+
+    #[track_caller]
+    pub fn only_alarm(&self, run: &str, kind: &str) -> Value {
+        assert_eq!(self.alarms(run).as_array().unwrap().len(), 1, "{run}: {:#}", self.report(run)["findings"]);
+        self.alarm(run, kind)
+    }
+
+    #[track_caller]
+    pub fn assert_healthy(&self, run: &str) {
+        assert_eq!(self.alarms(run), json!([]), "{run}: {:#}", self.report(run)["findings"]);
+    }
+
     pub fn write_notebook(&self, name: &str, cells: &[&str]) {
         let cells: Vec<_> =
             cells.iter().map(|code| json!({ "cell_type": "code", "source": code, "metadata": {} })).collect();

@@ -4,7 +4,7 @@ use crossterm::event::{KeyCode, MouseButton, MouseEvent, MouseEventKind};
 use rankbook_events::Action as Command;
 use ratatui::layout::Position;
 
-use super::{Dashboard, Overlay, Prompt, SCREENS, Screen, ScreenState, StoreRequest};
+use super::{Dashboard, MARKS, Overlay, Prompt, SCREENS, Screen, ScreenState, StoreRequest};
 use crate::keys::{Action, action_of};
 use crate::layout::{Layout, Target, hit};
 
@@ -67,7 +67,9 @@ impl Dashboard {
         let moved = |count: i64, unit: u64| cursor.saturating_add_signed(count.saturating_mul(unit.max(1) as i64));
         match action {
             Action::Screen(index) => (self.screen, self.overlay) = (SCREENS[index % SCREENS.len()], None),
-            Action::NextScreen(count) => self.act(Action::Screen(self.screen as usize + count), layout),
+            Action::NextScreen(count) => {
+                self.act(Action::Screen((self.screen as usize + SCREENS.len()).saturating_add_signed(count)), layout)
+            }
             Action::Columns(count) => self.seek(moved(count, axis.steps / u64::from(axis.columns))),
             Action::Pages(count) => {
                 self.seek(moved(count, if self.is_zoomed() { axis.steps } else { axis.steps / 10 }))
@@ -94,7 +96,10 @@ impl Dashboard {
             Action::Speed(change) => self.change_speed(change),
             Action::LogAxis => self.log_axis = !self.log_axis,
             Action::Smoothing => self.smoothing += 1,
-            Action::Series(count) => self.series += count,
+            Action::Series(count) if matches!(self.screen, Screen::Runs | Screen::Layers) => {
+                self.screen_state_mut().series += count
+            }
+            Action::Series(count) => self.screen_states[Screen::Overview as usize].series += count,
             Action::Sort => self.screen_state_mut().sort += 1,
             Action::Enlarge => {
                 let panes = match self.screen {
@@ -142,6 +147,10 @@ impl Dashboard {
                 self.rank = rank.filter(|rank| *rank < self.run.ranks()).unwrap_or(self.rank);
             }
             Target::Run(id) => self.requests.extend(self.entry(id).map(StoreRequest::Show)),
+            Target::Block(name) => {
+                return self.block = Some((name.clone(), std::mem::take(&mut self.screen_state_mut().row)));
+            }
+            Target::Tensor(name) => return self.tensor = Some(name.clone()),
             Target::Nothing => return,
         }
         // The Collectives screen stays open, since it shows the step's timeline below its table.
@@ -160,16 +169,22 @@ impl Dashboard {
             return;
         };
         if self.compared.extract_if(.., |(marked, _)| marked == id).count() == 0 {
-            self.compared.truncate(1);
+            self.compared.truncate(MARKS.len() - 1);
             self.compared.push((id.clone(), None));
             self.requests.extend(self.entry(id).map(StoreRequest::Compare));
         }
+    }
+
+    /// Closes the chart of a tensor, or else goes back from a block to all blocks. Returns whether there was either.
+    fn leave_layer(&mut self) -> bool {
+        self.tensor.take().is_some() || self.block.take().map(|(_, row)| self.screen_state_mut().row = row).is_some()
     }
 
     /// Undoes the nearest thing that narrows the view.
     fn back(&mut self) {
         let is_undone = self.overlay.take().is_some()
             || std::mem::take(&mut self.screen_state_mut().enlarged) > 0
+            || self.screen == Screen::Layers && self.leave_layer()
             || !std::mem::take(&mut self.screen_state_mut().filter).is_empty();
         if !is_undone {
             self.screen = Screen::Overview;

@@ -25,10 +25,13 @@ pub(crate) enum Screen {
     Numerics,
     Collectives,
     Runs,
+    Layers,
 }
 
-pub(crate) const SCREENS: [Screen; 5] =
-    [Screen::Overview, Screen::Ranks, Screen::Numerics, Screen::Collectives, Screen::Runs];
+pub(crate) const SCREENS: [Screen; 6] =
+    [Screen::Overview, Screen::Ranks, Screen::Numerics, Screen::Collectives, Screen::Runs, Screen::Layers];
+/// The marks of the runs that are compared.
+pub(crate) const MARKS: [&str; 8] = ["A", "B", "C", "D", "E", "F", "G", "H"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Overlay {
@@ -64,11 +67,13 @@ pub struct Dashboard {
     pub(crate) rank: usize,
     pub(crate) screen: Screen,
     /// The state of each screen, in the order of `SCREENS`.
-    pub(crate) screen_states: [ScreenState; 5],
+    pub(crate) screen_states: [ScreenState; SCREENS.len()],
     pub(crate) log_axis: bool,
-    /// These two count key presses, and the view takes them modulo the number of choices.
+    /// This counts key presses, and the view takes it modulo the number of choices.
     pub(crate) smoothing: usize,
-    pub(crate) series: isize,
+    /// The block whose tensors the Layers screen lists, with the row that it had, and the tensor that is charted.
+    pub(crate) block: Option<(String, usize)>,
+    pub(crate) tensor: Option<String>,
     /// The open overlay, with its selected row.
     pub(crate) overlay: Option<(Overlay, usize)>,
     /// The open prompt, with what has been typed.
@@ -79,7 +84,7 @@ pub struct Dashboard {
     drag_from: Option<u64>,
     /// The store's runs, and when they were listed.
     pub(crate) runs: Option<(Vec<Entry>, SystemTime)>,
-    /// The ids of up to two runs, each with the run once it has been read.
+    /// The ids of the marked runs, each with the run once it has been read.
     pub(crate) compared: Vec<(String, Option<Run>)>,
     requests: Vec<StoreRequest>,
 }
@@ -88,7 +93,9 @@ pub struct Dashboard {
 #[derive(Default)]
 pub(crate) struct ScreenState {
     pub(crate) row: usize,
+    /// These two count key presses, as `Dashboard::smoothing` does.
     pub(crate) sort: usize,
+    pub(crate) series: isize,
     pub(crate) filter: String,
     /// The number of the pane that is shown alone, from 1. With 0, all panes are shown.
     pub(crate) enlarged: usize,
@@ -106,7 +113,8 @@ impl Dashboard {
             screen_states: Default::default(),
             log_axis: true,
             smoothing: 0,
-            series: 0,
+            block: None,
+            tensor: None,
             overlay: None,
             prompt: None,
             notice: None,
@@ -120,7 +128,8 @@ impl Dashboard {
     /// Shows a run. The cursor, zoom and selection are kept if it is a newer snapshot of the same run.
     pub fn show(&mut self, run: Run, mode: Mode) {
         if run.header.id != self.run.header.id {
-            (self.playback, self.zoom, self.rank, self.series) = (Playback::start_of(&run, mode), None, 0, 0);
+            (self.playback, self.zoom, self.rank) = (Playback::start_of(&run, mode), None, 0);
+            (self.screen_states[Screen::Overview as usize].series, self.block, self.tensor) = (0, None, None);
         }
         self.run = run;
     }

@@ -3,7 +3,7 @@
 //! Invariant: nothing is hidden. A column draws the least and the greatest of its steps, a value that is not finite
 //! is a `!` on the top row, and one that a log axis cannot hold is a `v` on the bottom row.
 
-use rankbook_runs::{Extent, Series, text};
+use rankbook_runs::{Extent, Series, quantile, text};
 use ratatui::prelude::{Buffer, Rect, Style};
 
 use super::Scene;
@@ -12,6 +12,23 @@ use crate::axis::Axis;
 
 /// A braille cell's bit for each row and column of its dots.
 const DOTS: [[u8; 2]; 4] = [[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0x40, 0x80]];
+
+const SMOOTHINGS: [f64; 4] = [0.0, 0.6, 0.9, 0.99];
+
+/// Returns the share of the step before that each step keeps. Lines that would merge into a blob start smoothed.
+pub(super) fn smoothing(scene: &Scene<'_>, would_merge: bool) -> f64 {
+    SMOOTHINGS[(scene.dashboard.smoothing + if would_merge { 2 } else { 0 }) % SMOOTHINGS.len()]
+}
+
+/// Returns whether a series typically moves by a tenth of its size from one step to the next.
+pub(super) fn is_noisy(series: &Series, last: u64) -> bool {
+    const STEPS: u64 = 100;
+    // Whole hundreds of steps are judged, so that the answer does not flicker as a live run goes on.
+    let last = last / STEPS * STEPS;
+    let values = series.values(last.saturating_sub(STEPS)..=last);
+    let moves = Vec::from_iter(values.windows(2).map(|pair| ((pair[1] - pair[0]) / pair[0]).abs()));
+    quantile(&moves, 0.5).is_some_and(|usual| usual > 0.1)
+}
 
 pub(super) struct Line {
     /// The range of the values under each column of dots.

@@ -1,51 +1,82 @@
-//! Two runs side by side: their losses, and the figures and settings that differ.
+//! One series of the marked runs, overlaid, with each run's value and the settings that tell it from the others.
 
-use std::collections::BTreeMap;
-
-use rankbook_events::series;
-use rankbook_runs::{Run, text};
+use rankbook_runs::evaluations::metric_names;
+use rankbook_runs::{Extent, Run, settings, text};
 use ratatui::prelude::{Buffer, Rect, Style};
 
-use super::Scene;
 use super::chart::{self, Line, Stroke};
 use super::paint::Paint;
+use super::{LABEL_WIDTH, Scene};
 use crate::axis::Axis;
+use crate::dashboard::MARKS;
 
-pub(super) const MARKS: [&str; 2] = ["A", "B"];
+/// The series that `m` has chosen: the loss, then the evaluations, and then the rest of the marked runs' series.
+pub(super) fn chosen_series(scene: &Scene<'_>) -> String {
+    let listed = scene.dashboard.runs.iter().flat_map(|(entries, _)| entries);
+    let mut names = vec![rankbook_events::series::LOSS];
+    names.extend(metric_names(listed.flat_map(|entry| entry.ending.evaluations())));
+    let marked = scene.dashboard.compared.iter().flat_map(|(_, run)| run);
+    let others = std::collections::BTreeSet::from_iter(marked.flat_map(Run::names).filter_map(|name| name.shown()));
+    let others = Vec::from_iter(others.into_iter().filter(|name| !names.contains(name)));
+    names.extend(others);
+    names[scene.dashboard.screen_state().series.rem_euclid(names.len() as isize) as usize].to_owned()
+}
 
-pub(super) fn draw(scene: &Scene<'_>, runs: [&Run; 2], area: Rect, buffer: &mut Buffer) {
-    let [a, b] = runs;
-    let end = a.steps().max(b.steps()).max(1);
-    let step = scene.cursor.min(a.steps()).min(b.steps()).max(1);
-    let figures = differences(runs, step);
-    let side_width = (area.width / 2).min(54);
-    let axis = Axis { first: 1, steps: end, columns: area.width - side_width - super::LABEL_WIDTH - 2 };
+pub(super) fn draw(scene: &Scene<'_>, runs: &[&Run], area: Rect, buffer: &mut Buffer) {
+    let shown = chosen_series(scene);
+    let end = runs.iter().map(|run| run.steps()).max().unwrap_or(0).max(1);
+    let step = if scene.cursor == scene.run.steps() { end } else { scene.cursor.clamp(1, end) };
+    let side_width = (area.width * 2 / 5).min(54);
+    let axis = Axis { first: 1, steps: end, columns: area.width - side_width - LABEL_WIDTH - 2 };
     let scene = &Scene { axis, end, cursor: step, ..*scene };
     let pane = scene.pane(area);
     let chart = Rect { height: pane.chart.height.saturating_sub(2).max(1), ..pane.chart };
-    let lines =
-        [0, 1].map(|index| Line::of(scene, runs[index].mean_losses(), scene.theme.line(index), Stroke::Bridging));
-    chart::draw(scene, chart, &lines, scene.dashboard.log_axis, buffer);
+    let names = Vec::from_iter(runs.iter().map(|run| run.find_series(&shown)));
+    let is_noisy = |(run, name): (&&Run, &Option<_>)| {
+        name.as_ref().is_some_and(|it| chart::is_noisy(run.series(it, 0), run.steps()))
+    };
+    let smoothing = chart::smoothing(scene, runs.iter().zip(&names).any(is_noisy));
+    let line = |index: usize| {
+        let dots = axis.at_braille_resolution();
+        let extent = |column| {
+            names[index].as_ref().map_or(Extent::EMPTY, |it| runs[index].pooled(it, scene.visible(dots, column)))
+        };
+        let line = Line {
+            extents: (0..dots.columns).map(extent).collect(),
+            style: scene.theme.line(index),
+            stroke: Stroke::Bridging,
+        };
+        if smoothing > 0.0 { line.smoothed(smoothing, axis) } else { line }
+    };
+    chart::draw(scene, chart, &Vec::from_iter((0..runs.len()).map(line)), scene.dashboard.log_axis, buffer);
     scene.draw_cursor(chart, buffer);
     chart::draw_axis(scene, Rect { y: chart.bottom(), height: 2, ..chart }, buffer);
-    for (index, line) in lines.iter().enumerate() {
-        let last = line.extents.iter().rposition(|extent| extent.has_finite()).unwrap_or(0) as u16 / 2;
-        let line_end = Rect { x: chart.x + last, width: 1, ..chart };
-        buffer.left(line_end, index as u16, MARKS[index], scene.theme.line(index).bold());
-    }
-    let equal = equal_through(runs).map(|step| format!("equal through step {}", text::count(step)));
-    buffer.title(area, "compare: mean loss", &equal.unwrap_or("they differ from the start".to_owned()));
+    let equal = <[&Run; 2]>::try_from(runs).ok().and_then(equal_through);
+    let notes = [
+        equal.map(|step| format!("equal through step {}", text::count(step))),
+        (smoothing > 0.0).then(|| format!("smoothed {smoothing}")),
+        Some("m: series".to_owned()),
+    ];
+    let note = Vec::from_iter(notes.into_iter().flatten()).join(" · ");
+    buffer.title(area, &format!("compare: {}", text::escape_controls(&shown)), &note);
 
     let side = Rect { x: area.right() - side_width, width: side_width - 1, ..pane.chart };
-    let width = (side.width - 14) / 3;
-    for (row, [name, values @ ..]) in (0..).zip(&figures) {
-        let plain = if row == 0 { Style::new().dim() } else { Style::new() };
-        buffer.left(Rect { width: 14, ..side }, row, &text::escape_controls(name), plain);
-        for (column, value) in values.iter().enumerate() {
-            let style = if row == 0 && column < 2 { scene.theme.line(column).bold() } else { plain };
-            let cell = Rect { x: side.x + 15 + column as u16 * width, width: width - 1, ..side };
-            buffer.right(cell, row, &text::escape_controls(value), style);
-        }
+    buffer.left(side, 0, &format!("at step {}", text::count(step)), Style::new().dim());
+    let labels = settings::labels(&Vec::from_iter(runs.iter().map(|run| &run.header.setup)));
+    for (index, ((run, name), label)) in runs.iter().zip(&names).zip(labels).enumerate() {
+        let value = name.as_ref().and_then(|name| {
+            let last = run.all(name).iter().find_map(|series| series.last_in(0..=step))?.0;
+            Some(run.pooled(name, last..=last).mean().unwrap_or(f32::NAN))
+        });
+        let row = index as u16 + 1;
+        buffer.left(side, row, MARKS[index], scene.theme.line(index).bold());
+        buffer.right(Rect { width: 9, ..side }, row, &value.map_or("-".to_owned(), text::number), Style::new());
+        buffer.left(
+            Rect { x: side.x + 11, width: side.width - 11, ..side },
+            row,
+            &text::escape_controls(&label),
+            Style::new(),
+        );
     }
 }
 
@@ -63,43 +94,4 @@ fn equal_through(runs: [&Run; 2]) -> Option<u64> {
         if is_equal(middle) { equal = middle } else { unknown = middle - 1 }
     }
     (runs[0].mean_losses().extent(0..=equal).count() > 0).then_some(equal)
-}
-
-/// Returns the rows of the table: titles, figures, and then only the settings that differ.
-fn differences(runs: [&Run; 2], step: u64) -> Vec<[String; 4]> {
-    let figure = |name: &str, of: &dyn Fn(&Run) -> Option<f32>, show: fn(f32) -> String| {
-        let [a, b] = runs.map(of);
-        let [a, b, change] = [a, b, a.zip(b).map(|(a, b)| b - a)].map(|value| value.map_or("-".to_owned(), show));
-        [name.to_owned(), a, b, change]
-    };
-    let mut rows = vec![
-        [format!("at step {}", text::count(step)), "A".to_owned(), "B".to_owned(), "B - A".to_owned()],
-        figure(series::LOSS, &|run| Some(run.mean_losses().last_in(0..=step)?.1), text::number),
-        figure(series::LR, &|run| run.whole(series::LR).at(step), text::number),
-        figure("skipped", &|run| Some(run.skipped_in(1..=step) as f32), text::exact),
-    ];
-    let mut settings = BTreeMap::<String, [String; 2]>::new();
-    for (index, setup) in runs.map(|run| &run.header.setup).into_iter().enumerate() {
-        let own = [
-            ("ranks", setup.ranks.to_string()),
-            ("precision", setup.precision.clone()),
-            ("backend", setup.backend.clone()),
-        ];
-        for (name, value) in own.map(|(name, value)| (name.to_owned(), value)).into_iter().chain(setup.settings.clone())
-        {
-            settings.entry(name).or_default()[index] = value;
-        }
-    }
-    rows.extend(settings.into_iter().filter(|(_, [a, b])| a != b).map(|(name, [a, b])| {
-        let [a, b] = [differing_words(&a, &b), differing_words(&b, &a)];
-        [name, a, b, String::new()]
-    }));
-    rows
-}
-
-/// Keeps the words that differ: of `AdamW { lr: 0.003, eps: 1e-8 }` beside one with another rate, that is `0.003`.
-fn differing_words(own: &str, other: &str) -> String {
-    let mut others = other.split(' ');
-    let words = own.split(' ').filter(|word| others.next() != Some(word));
-    words.map(|word| word.trim_end_matches(',')).collect::<Vec<_>>().join(" ")
 }

@@ -62,10 +62,15 @@ fn draw_finding(scene: &Scene<'_>, mut line: Rect, buffer: &mut Buffer) {
         reason.filter(|_| run.state == State::Crashed || worst.is_none_or(|it| it.kind.level() != Level::Error));
     let (heading, level, evidence, advice) = match (run.check(), reason, worst) {
         (Err(damage), ..) => ("✕ damaged".to_owned(), Level::Error, first_line(&damage.to_string()), ""),
-        (_, Some(reason), _) if run.state == State::Preempted => {
-            ("■ preempted".to_owned(), Level::Note, reason.clone(), "")
+        (_, Some(reason), _)
+            if matches!(run.state, State::Preempted | State::Interrupted)
+                && worst.is_none_or(|it| it.kind.level() == Level::Note) =>
+        {
+            (format!("■ {}", run.state), Level::Note, reason.clone(), "")
         }
-        (_, Some(reason), _) => (format!("✕ {}", run.state), Level::Error, reason.clone(), ""),
+        (_, Some(reason), _) if matches!(run.state, State::Failed | State::Crashed) => {
+            (format!("✕ {}", run.state), Level::Error, reason.clone(), "")
+        }
         (_, _, Some(it)) => {
             (label(it.kind), it.kind.level(), format!("{}: {}", text::step_range(it.steps), it.evidence), &*it.advice)
         }
@@ -112,7 +117,9 @@ fn draw_status(scene: &Scene<'_>, line: Rect, buffer: &mut Buffer) {
             let (state, style) = match run.state {
                 State::Live if run.is_paused() => ("‖ PAUSED".to_owned(), Style::new().bold()),
                 State::Live => ("● LIVE".to_owned(), scene.theme.line(2).bold()),
-                State::Finished | State::Preempted => (format!("■ {}", run.state), Style::new().bold()),
+                State::Finished | State::Preempted | State::Interrupted => {
+                    (format!("■ {}", run.state), Style::new().bold())
+                }
                 ended => (format!("✕ {ended}"), scene.theme.alarm()),
             };
             buffer.left(line, 0, &state, style)

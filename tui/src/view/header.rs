@@ -8,7 +8,7 @@ use super::paint::{Paint, width_of};
 use crate::dashboard::SCREENS;
 
 /// In a narrower terminal only the open screen has its name.
-const MIN_WIDTH_WITH_NAMES: u16 = 100;
+const MIN_WIDTH_WITH_NAMES: u16 = 110;
 
 pub(super) fn draw(scene: &Scene<'_>, buffer: &mut Buffer) {
     let header = &scene.run.header;

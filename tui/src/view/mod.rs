@@ -8,6 +8,7 @@ mod collectives;
 mod comparison;
 mod footer;
 mod header;
+mod layers;
 mod numerics;
 mod operations;
 mod overlay;
@@ -81,6 +82,7 @@ pub fn draw(dashboard: &Dashboard, theme: Theme, buffer: &mut Buffer) -> Layout 
             (Screen::Ranks, _) => ranks::draw(scene, body, buffer),
             (Screen::Numerics, _) => numerics::draw(scene, body, buffer),
             (Screen::Collectives, _) => collectives::draw(scene, body, buffer),
+            (Screen::Layers, _) => layers::draw(scene, body, buffer),
         }
         overlay::draw(scene, body, buffer);
         footer::draw(scene, Rect { y: body.bottom(), height: 3, ..area }, buffer);
@@ -114,7 +116,7 @@ fn draw_as_text(scene: &Scene<'_>, buffer: &mut Buffer) {
 impl Scene<'_> {
     fn why_empty(&self) -> Option<&'static str> {
         match self.run.state {
-            _ if self.run.is_imported() => (self.dashboard.screen != Screen::Overview)
+            _ if self.run.is_imported() => (!matches!(self.dashboard.screen, Screen::Overview | Screen::Layers))
                 .then_some("An imported run has only its series, which the Overview shows."),
             _ if self.end >= self.run.first_step() => None,
             State::Live => Some("The trainer has not taken a step yet."),

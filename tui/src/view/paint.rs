@@ -63,7 +63,7 @@ pub(super) trait Paint {
 
     /// Draws the left edge of a chart's row, and the label beside it.
     fn edge(&mut self, chart: Rect, row: u16, label: &str, symbol: char) {
-        self.right(Rect { x: 0, width: LABEL_WIDTH - 2, ..chart }, row, label, Style::new());
+        self.right(Rect { x: chart.x - LABEL_WIDTH, width: LABEL_WIDTH - 2, ..chart }, row, label, Style::new());
         self.mark(chart.x - 1, chart.y + row, symbol, Style::new().dim());
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use rankbook_events::{Origin, series};
+use rankbook_runs::State;
 use rankbook_runs::findings::Kind;
 use rankbook_runs::text::{self, BARS};
 use rankbook_runs::{Name, OfRank, OfRun, quantile};
@@ -229,7 +230,8 @@ impl<'a> RankStats<'a> {
             Some(Trouble::Lost) => "lost",
             _ if self.scene.findings.iter().any(is_awaited) => "▲ waited for",
             _ if self.loss(rank).is_none() => "no word",
-            _ => "in step",
+            _ if self.scene.run.state != State::Live && self.scene.cursor == self.scene.run.steps() => "ended",
+            _ => "training",
         }
     }
 

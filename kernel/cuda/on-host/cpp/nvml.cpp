@@ -1,4 +1,4 @@
-// NVML. GPU n uses n GiB, is n% busy, draws n + 0.5 W and has no thermometer.
+// NVML. GPU n uses n of 80 GiB, is n% busy, draws n + 0.5 W and has no thermometer.
 
 #include <cstring>
 
@@ -23,7 +23,9 @@ int nvmlDeviceGetHandleByUUID(const char* uuid, Gpu* gpu) {
     return NOT_FOUND;
 }
 
-int nvmlDeviceGetMemoryInfo_v2(Gpu gpu, Memory* memory) { return memory->used = gpu << 30, SUCCESS; }
+int nvmlDeviceGetMemoryInfo_v2(Gpu gpu, Memory* memory) {
+    return memory->used = gpu << 30, memory->free = (80 - gpu) << 30, SUCCESS;
+}
 int nvmlDeviceGetUtilizationRates(Gpu gpu, unsigned* percent) { return *percent = gpu, SUCCESS; }
 int nvmlDeviceGetPowerUsage(Gpu gpu, unsigned* milliwatts) { return *milliwatts = gpu * 1000 + 500, SUCCESS; }
 int nvmlDeviceGetTemperature(Gpu, int, unsigned*) { return NOT_SUPPORTED; }

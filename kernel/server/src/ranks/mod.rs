@@ -22,12 +22,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use rankbook_events::RankSet;
-use rankbook_runs::Store;
+
 use rankbook_wire::{Departure, Status, Task, ToRank};
 
 pub(crate) use allocation::{Allocation, Backend, LaunchConfig};
 use command_queue::CommandQueue;
 pub(crate) use command_queue::reply_text;
+pub(crate) use open_runs::RecordingOptions;
 pub(crate) use outcome::{Outcome, ReplayLog};
 use parameter_servers::Servers;
 use rank::{Handle, Rank};
@@ -69,7 +70,7 @@ impl Ranks {
     pub(crate) fn start(
         allocation: Allocation,
         runtime: &Runtime,
-        store: &Store,
+        recording: &RecordingOptions,
         signals: &Arc<Signals>,
         show: Sink<'_>,
     ) -> Result<Self> {
@@ -85,7 +86,7 @@ impl Ranks {
         let (new_requests, requests) = channel();
         let (from_servers, servers_inbox) = sync_channel(256);
         let processes = size + config.servers;
-        let recorder = Recorder::start(store.clone(), size, new_requests);
+        let recorder = Recorder::start(recording.clone(), size, new_requests);
         let mut ranks = Self {
             ranks: Vec::new(),
             inbox,
@@ -180,7 +181,7 @@ impl Ranks {
     /// Steps from now on are recorded as this cell's.
     pub(crate) fn set_running_cell(&self, number: u64, text: &str) {
         let cell = (number, text.to_owned());
-        self.recorder.submit(move |open_runs| open_runs.cell = cell);
+        self.recorder.submit(move |open_runs| open_runs.set_running_cell(cell));
     }
 
     /// The run that was last active will be sealed as preempted, with this reason.

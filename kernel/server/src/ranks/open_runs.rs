@@ -20,8 +20,18 @@ const ENDED_RUNS: usize = 16;
 /// How often a disk that has failed is tried again.
 pub(super) const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
+/// A run records at most this many of the cells that ran before it.
+const EARLIER_CELLS: usize = 200;
+
+#[derive(Clone)]
+pub(crate) struct RecordingOptions {
+    pub(crate) store: Store,
+    /// The values of `--param`, which every run records.
+    pub(crate) parameters: Vec<(String, String)>,
+}
+
 pub(super) struct OpenRuns {
-    store: Store,
+    options: RecordingOptions,
     ranks: usize,
     runs: BTreeMap<RunId, OpenRun>,
     /// The runs that have ended during the running task.
@@ -29,7 +39,9 @@ pub(super) struct OpenRuns {
     /// The run that last began or took a step. The kernel's own events are recorded with it.
     active: Option<RunId>,
     /// The running cell's number and text.
-    pub(super) cell: (u64, String),
+    cell: (u64, String),
+    /// The cells that these ranks have begun, by number.
+    earlier_cells: BTreeMap<u64, String>,
     reported: BTreeSet<(RunId, Kind, u64, Vec<u32>)>,
     pub(super) advice: InspectAdvice,
     exited: BTreeSet<usize>,
@@ -57,18 +69,19 @@ struct OpenRun {
 
 impl OpenRuns {
     pub(super) fn new(
-        store: Store,
+        options: RecordingOptions,
         ranks: usize,
         notices: Sender<CellOutput>,
         requests: Sender<ViewerRequest>,
     ) -> Self {
         Self {
-            store,
+            options,
             ranks,
             runs: BTreeMap::new(),
             ended: Vec::new(),
             active: None,
             cell: Default::default(),
+            earlier_cells: BTreeMap::new(),
             reported: BTreeSet::new(),
             advice: InspectAdvice::default(),
             exited: BTreeSet::new(),
@@ -79,15 +92,24 @@ impl OpenRuns {
         }
     }
 
+    pub(super) fn set_running_cell(&mut self, cell: (u64, String)) {
+        self.earlier_cells.insert(cell.0, cell.1.clone());
+        if self.earlier_cells.len() > EARLIER_CELLS {
+            self.earlier_cells.pop_first();
+        }
+        self.cell = cell;
+    }
+
     pub(super) fn record(&mut self, rank: usize, record: Record) {
         let (Record::Begin { run, .. }
         | Record::Events { run, .. }
         | Record::Failing { run, .. }
         | Record::End { run }) = record;
         match (record, self.runs.get_mut(&run)) {
-            (Record::Begin { setup, .. }, None) => {
+            (Record::Begin { mut setup, .. }, None) => {
+                setup.hyperparameters.splice(..0, self.options.parameters.clone());
                 let name = setup.name.clone();
-                let mut writer = Writer::create(&self.store, run, setup);
+                let mut writer = Writer::create(&self.options.store, run, setup);
                 writer.iter_mut().for_each(|writer| writer.send_requests_to(run, self.requests.clone()));
                 let _ = self.notices.send(match &writer {
                     Ok(_) => CellOutput::RunStarted { id: run.to_string(), name },
@@ -101,9 +123,14 @@ impl OpenRuns {
             (Record::Events { mut events, .. }, Some(open)) => {
                 if events.iter().any(|event| matches!(event, Event::Step(_))) {
                     self.active = Some(run);
-                    if open.last_cell.replace(self.cell.0) != Some(self.cell.0) {
+                    let last = open.last_cell.replace(self.cell.0);
+                    if last != Some(self.cell.0) {
+                        let is_new = |number: u64| last.is_none_or(|last| number > last) && number < self.cell.0;
+                        let earlier = self.earlier_cells.clone().into_iter().filter(|(number, _)| is_new(*number));
+                        let earlier = earlier.map(|(number, text)| KernelObservation::EarlierCell { number, text });
                         let (number, text) = self.cell.clone();
-                        events.insert(0, Event::KernelObservation(KernelObservation::Cell { number, text }));
+                        let cells = earlier.chain([KernelObservation::Cell { number, text }]);
+                        events.splice(..0, cells.map(Event::KernelObservation));
                     }
                 }
                 let is_inspected = events.iter().any(|event| matches!(event, Event::Inspected(_)));
@@ -186,7 +213,7 @@ impl OpenRuns {
     pub(super) fn plot(&self, run: RunId) -> Option<MimeBundle> {
         let (_, run) = self.readable().find(|(id, _)| *id == run)?;
         let mut bundle = plain_text(plot::sparkline(run)?);
-        bundle.extend(plot::loss_and_scale(run).map(|svg| ("image/svg+xml".to_owned(), svg)));
+        bundle.extend(plot::for_notebook(run).map(|svg| ("image/svg+xml".to_owned(), svg)));
         Some(bundle)
     }
 

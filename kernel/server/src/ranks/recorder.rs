@@ -7,10 +7,10 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rankbook_events::KernelObservation;
-use rankbook_runs::{Store, ViewerRequest};
+use rankbook_runs::ViewerRequest;
 use rankbook_wire::Record;
 
-use super::open_runs::{OpenRuns, RETRY_INTERVAL};
+use super::open_runs::{OpenRuns, RETRY_INTERVAL, RecordingOptions};
 use crate::cell_output::CellOutput;
 use crate::rank_process::RankExit;
 
@@ -40,11 +40,11 @@ impl RecorderSender {
 }
 
 impl Recorder {
-    pub(super) fn start(store: Store, ranks: usize, requests: Sender<ViewerRequest>) -> Self {
+    pub(super) fn start(options: RecordingOptions, ranks: usize, requests: Sender<ViewerRequest>) -> Self {
         let (sender, jobs) = sync_channel::<Job>(256);
         let (outbox, notices) = channel();
         let thread = std::thread::spawn(move || {
-            let mut open_runs = OpenRuns::new(store, ranks, outbox, requests);
+            let mut open_runs = OpenRuns::new(options, ranks, outbox, requests);
             loop {
                 match jobs.recv_timeout(RETRY_INTERVAL) {
                     Ok(Some(job)) => job(&mut open_runs),

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rankbook_events::{RunId, TrainerChange};
-use rankbook_wire::{Randomness, Replay, Task};
+use rankbook_wire::{CellLines, Randomness, Replay, Task};
 
 use crate::ranks::ReplayLog;
 use crate::source::Cell;
@@ -27,8 +27,8 @@ pub(super) struct Journal {
 pub(super) struct Entry {
     pub(super) number: u64,
     pub(super) cell: Arc<Cell>,
-    /// The library and its function.
-    pub(super) compiled: (PathBuf, String),
+    /// The library, its function, and where the user's lines are in it.
+    pub(super) compiled: (PathBuf, String, Vec<CellLines>),
     pub(super) replay_logs: BTreeMap<usize, ReplayLog>,
     pub(super) succeeded: bool,
     pub(super) randomness: Randomness,
@@ -66,9 +66,9 @@ impl Journal {
 impl Entry {
     pub(super) fn task(&self, serial: usize, extent: ReplayExtent, rank: usize) -> Task {
         let stop_after = if let ReplayExtent::UpTo(count) = extent { Some(count) } else { None };
-        let (library, function) = self.compiled.clone();
+        let (library, function, lines) = self.compiled.clone();
         let replay = Some(Replay { stop_after, ..self.replay(rank) });
-        Task::Cell { library, function, serial: serial as u64, randomness: self.randomness, replay }
+        Task::Cell { library, function, lines, serial: serial as u64, randomness: self.randomness, replay }
     }
 
     pub(super) fn replay(&self, rank: usize) -> Replay {

@@ -14,10 +14,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rankbook_events::Break;
-use rankbook_runs::Store;
 
 use crate::cell_output::{CellError, ErrorKind, Sink};
 use crate::compiler::{AnalyzerQuery, AnalyzerReply, Compiler, Target};
+use crate::ranks::RecordingOptions;
 use crate::ranks::{LaunchConfig, Outcome, Ranks};
 use crate::signals::Signals;
 use crate::source::{Cell, CompiledCells};
@@ -28,7 +28,7 @@ use recovery::Recovery;
 use training::BackgroundTraining;
 
 pub(crate) struct Session {
-    store: Store,
+    recording: RecordingOptions,
     signals: Arc<Signals>,
     /// This comes from `--ranks`, which overrides `:ranks`.
     forced_size: Option<usize>,
@@ -55,9 +55,14 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub(crate) fn new(store: Store, forced_size: Option<usize>, private_dir: &Path, signals: Arc<Signals>) -> Self {
+    pub(crate) fn new(
+        recording: RecordingOptions,
+        forced_size: Option<usize>,
+        private_dir: &Path,
+        signals: Arc<Signals>,
+    ) -> Self {
         Self {
-            store,
+            recording,
             signals,
             forced_size,
             chosen: None,

@@ -60,7 +60,7 @@ impl Session {
         }
         let runtime = self.ready_compiler(show)?;
         let announcement = std::mem::take(&mut allocation.announcement);
-        self.ranks = Some(Ranks::start(allocation, &runtime, &self.store, &self.signals, show)?);
+        self.ranks = Some(Ranks::start(allocation, &runtime, &self.recording, &self.signals, show)?);
         Ok(announcement)
     }
 

@@ -207,8 +207,8 @@ fn recompile(
     let request = Request::Evaluate(entry.cell.code.clone());
     let mut outcome = Outcome::default();
     let evaluated = session.compiler.request(request, Some(&session.signals), |compiled, generated| {
-        session.compiled_cells.add(entry.number, &entry.cell, &compiled.library, generated);
-        entry.compiled = (compiled.library.clone(), compiled.function.clone());
+        let lines = session.compiled_cells.add(entry.number, &entry.cell, &compiled.library, &generated);
+        entry.compiled = (compiled.library.clone(), compiled.function.clone(), lines);
         let task = |rank| entry.task(serial, extent, rank);
         outcome = ranks.run_each(task, Some(&RankSet::default()), show);
         if extent == ReplayExtent::Whole { outcome.run_result() } else { RunResult::Failed }

@@ -75,14 +75,21 @@ impl Session {
             let Some(ranks) = self.ranks.as_mut().filter(|_| !self.signals.wants_stop()) else {
                 return RunResult::NotRun;
             };
-            self.compiled_cells.add(number, cell, &compiled.library, generated);
+            let lines = self.compiled_cells.add(number, cell, &compiled.library, &generated);
             let (library, function) = (compiled.library.clone(), compiled.function.clone());
             let serial = self.journal.entries.len() as u64;
             let fresh = || Randomness { seed: uuid::Uuid::new_v4().as_u64_pair().0, draws: self.journal.draws };
             let randomness = first_attempt.map_or_else(fresh, |entry| entry.randomness);
             let task = |rank| {
                 let replay = first_attempt.map(|entry| Replay { goes_on: true, ..entry.replay(rank) });
-                Task::Cell { library: library.clone(), function: function.clone(), serial, randomness, replay }
+                Task::Cell {
+                    library: library.clone(),
+                    function: function.clone(),
+                    lines: lines.clone(),
+                    serial,
+                    randomness,
+                    replay,
+                }
             };
             let outcome = outcome.insert(ranks.run_each(task, cell.on.as_ref(), show));
             let mut trainer_changes = outcome.replay_logs.values().flat_map(|log| &log.trainer_changes);
@@ -97,7 +104,7 @@ impl Session {
                 self.journal.entries.push(Entry {
                     number,
                     cell: cell.clone(),
-                    compiled: (library, function),
+                    compiled: (library, function, lines),
                     replay_logs: std::mem::take(&mut outcome.replay_logs),
                     succeeded: outcome.succeeded(),
                     randomness,

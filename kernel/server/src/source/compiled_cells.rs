@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::sync::Arc;
 
-use rankbook_wire::Place;
+use rankbook_wire::{CellLines, GENERATED_FILE, Place};
 
 use super::Cell;
 use super::diagnostics::quote_line;
@@ -21,14 +21,37 @@ struct Compilation {
     number: u64,
     cell: Arc<Cell>,
     library: OsString,
-    /// What evcxr gave to rustc: the cell's statements, the items of all cells, and its own code.
-    generated: String,
+    /// The parts of the library's generated file that the user wrote, each with the index of its cell.
+    lines: Vec<(usize, CellLines)>,
 }
 
 impl CompiledCells {
-    pub(crate) fn add(&mut self, number: u64, cell: &Arc<Cell>, library: &Path, generated: String) {
+    /// Returns where the user's lines are in `generated`, which has the cell's statements, the items of all cells, and
+    /// evcxr's own code.
+    pub(crate) fn add(&mut self, number: u64, cell: &Arc<Cell>, library: &Path, generated: &str) -> Vec<CellLines> {
         let library = library.file_name().unwrap_or_default().to_owned();
-        self.cells.push(Compilation { number, cell: cell.clone(), library, generated });
+        let own = self.cells.len();
+        self.cells.push(Compilation { number, cell: cell.clone(), library, lines: Vec::new() });
+        let breaks = Vec::from_iter(generated.match_indices('\n').map(|(offset, _)| offset));
+        let line_at = |offset: usize| breaks.partition_point(|at| *at < offset) as u32 + 1;
+
+        let mut lines = Vec::new();
+        for (index, run) in self.cells.iter().enumerate().rev() {
+            for (item, offset) in run.cell.items.iter().filter_map(|item| Some((item, generated.find(&item.text)?))) {
+                let generated = line_at(offset)..line_at(offset + item.text.len()) + 1;
+                lines.push((index, CellLines { generated, cell: run.number, first_line: item.line }));
+            }
+        }
+        // evcxr gives each statement a new line, so a statement begins on the line after its mark.
+        let mut end = u32::MAX;
+        for (offset, _) in generated.rmatch_indices(STATEMENT_MARK) {
+            let start = line_at(offset) + 1;
+            let statement = |first_line| (own, CellLines { generated: start..end, cell: number, first_line });
+            lines.extend(statement_lines(&generated[offset..]).next().map(statement));
+            end = start;
+        }
+        self.cells[own].lines.clone_from(&lines);
+        lines.into_iter().map(|(_, lines)| lines).collect()
     }
 
     /// Each cell's functions, types and imports, in order.
@@ -85,24 +108,8 @@ impl CompiledCells {
 
     fn locate(&self, place: &Place) -> Option<(&Compilation, u32)> {
         let library = place.library.as_ref()?.file_name()?;
-        let index = self.cells.iter().rposition(|run| run.library == library && place.file == "cell/src/lib.rs")?;
-        let generated = &self.cells[index].generated;
-        let line_at = |offset: usize| generated[..offset].matches('\n').count() as u32 + 1;
-
-        let mut items =
-            self.cells[..=index].iter().rev().flat_map(|run| run.cell.items.iter().map(move |item| (run, item)));
-        let in_item = items.find_map(|(run, item)| {
-            let offset = generated.find(&item.text)?;
-            (line_at(offset)..=line_at(offset + item.text.len()))
-                .contains(&place.line)
-                .then(|| (run, item.line + place.line - line_at(offset)))
-        });
-        // evcxr gives each statement a new line, so a statement begins on the line after its mark.
-        in_item.or_else(|| {
-            let (offset, _) =
-                generated.rmatch_indices(STATEMENT_MARK).find(|(offset, _)| line_at(*offset) < place.line)?;
-            Some((&self.cells[index], statement_lines(&generated[offset..]).next()? + place.line - line_at(offset) - 1))
-        })
+        let run = self.cells.iter().rfind(|run| run.library == library && place.file == GENERATED_FILE)?;
+        run.lines.iter().find_map(|(index, lines)| Some((&self.cells[*index], lines.line_of(place.line)?)))
     }
 }
 

@@ -5,7 +5,9 @@ use candle_core::hooks::{HOOKS, Hooks};
 
 use crate::core::sharded_weights::SHARDS;
 use crate::core::{Context, Group};
-use crate::core::{forward_context, fused, profiler, random, saved_tensors, stock_gradients, weight_version};
+use crate::core::{
+    forward_context, fused, profiler, random, saved_tensors, stock_gradients, user_calls, weight_version,
+};
 use crate::model::nn;
 use crate::recovery::journal;
 
@@ -21,6 +23,8 @@ pub(crate) fn install() {
         },
         profile_op: profiler::note_op,
         profile_result: profiler::note_result,
+        call: user_calls::note_call,
+        broadcast: user_calls::note_broadcast,
         #[cfg(feature = "cuda")]
         gpu_indices: crate::core::gpu::indices::check_for_candle,
         #[cfg(not(feature = "cuda"))]

@@ -43,6 +43,7 @@ impl TrainerBuilder {
     pub(crate) fn new(params: &Params) -> Self {
         let settings = Settings {
             name: "run".to_owned(),
+            hyperparameters: Vec::new(),
             groups: Vec::new(),
             schedule: None,
             loss_scale: if params.precision() == Precision::F16 { LossScale::dynamic() } else { LossScale::off() },
@@ -82,6 +83,16 @@ impl TrainerBuilder {
     /// Sets the run's name in the store.
     pub fn name(self, name: impl Into<String>) -> Self {
         self.set(|settings| settings.name = name.into())
+    }
+
+    /// Records a setting of your own with the run, such as a width or a dropout rate. `rankbook runs`, `report` and
+    /// `diff` show it.
+    pub fn setting(self, name: impl Into<String>, value: impl std::fmt::Display) -> Self {
+        let name = name.into();
+        self.set(|settings| {
+            settings.hyperparameters.retain(|(known, _)| *known != name);
+            settings.hyperparameters.push((name, value.to_string()));
+        })
     }
 
     /// Sets the loader from which the batches come.

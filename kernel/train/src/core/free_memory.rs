@@ -12,7 +12,7 @@ pub(crate) fn has_room_for(bytes: usize, ranks: usize) -> bool {
 }
 
 /// Returns the least of what the machine has available and what each enclosing cgroup, such as a Slurm job's, allows.
-fn free_bytes() -> u64 {
+pub fn free_bytes() -> u64 {
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let groups = groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"));
     let limits = groups.flat_map(|(controller, group)| {

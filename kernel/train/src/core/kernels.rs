@@ -64,6 +64,43 @@ fn unscale_block(values: &mut [f32], factor: f64, sums: &mut [f64]) {
     }
 }
 
+/// Writes two f64 into `squares`: the sum of the squares of `old`, and that of `new - old`. It may overwrite `old`.
+pub(crate) fn measure_update(old: &Tensor, new: &Tensor, squares: &Tensor) -> Result<()> {
+    if old.device().is_cuda() {
+        let [of_weights, of_update] = [squares.narrow(0, 0, 1)?, squares.narrow(0, 1, 1)?];
+        unscale(old, 1.0, &of_weights)?;
+        // The overflow flag is of no use here, so it goes where the next kernel overwrites it.
+        accumulate(new, -1.0, old, false, &of_update)?;
+        return unscale(old, 1.0, &of_update);
+    }
+    let sums = read(old, |old: &[f32]| {
+        read(new, |new: &[f32]| {
+            vectorised(
+                #[inline(always)]
+                || {
+                    let (mut weights, mut updates) = ([0.0; 16], [0.0; 16]);
+                    let ((old_blocks, old_rest), (new_blocks, new_rest)) =
+                        (old.as_chunks::<16>(), new.as_chunks::<16>());
+                    for (old, new) in old_blocks.iter().zip(new_blocks) {
+                        add_update_squares(old, new, &mut weights, &mut updates);
+                    }
+                    add_update_squares(old_rest, new_rest, &mut weights, &mut updates);
+                    [weights.iter().sum(), updates.iter().sum()]
+                },
+            )
+        })
+    })??;
+    write(squares, |squares: &mut [f64]| squares.copy_from_slice(&sums))
+}
+
+#[inline(always)]
+fn add_update_squares(old: &[f32], new: &[f32], weights: &mut [f64], updates: &mut [f64]) {
+    for (((old, new), weights), updates) in old.iter().zip(new).zip(weights).zip(updates) {
+        *weights += f64::from(*old) * f64::from(*old);
+        *updates += f64::from(new - old) * f64::from(new - old);
+    }
+}
+
 /// Writes three f64 into `range`: the largest magnitude in the flat f32 `gradient`, the number of nonzero elements, and
 /// how many of those are below `least`. An element that is not finite may be missed.
 pub(crate) fn measure_range(gradient: &Tensor, least: f32, range: &Tensor) -> Result<()> {

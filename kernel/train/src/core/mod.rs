@@ -29,6 +29,7 @@ pub(crate) mod stock_gradients;
 mod stopwatch;
 pub(crate) mod storage_map;
 mod thread_slot;
+pub(crate) mod user_calls;
 pub(crate) mod weight_version;
 
 pub(crate) use context::{Context, ErrorCause, device, rank, world_size};

@@ -230,7 +230,7 @@ fn is_view(op: &Op) -> bool {
 }
 
 /// Returns the name of candle's method.
-fn name_of(op: &Op) -> String {
+pub(crate) fn name_of(op: &Op) -> String {
     let name = match op {
         Op::Binary(_, _, binary) => return format!("{binary:?}").to_lowercase(),
         Op::Unary(_, unary) => return format!("{unary:?}").to_lowercase().replace("geluerf", "gelu_erf"),

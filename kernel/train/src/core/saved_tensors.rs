@@ -89,7 +89,7 @@ fn needs_own_values(node: &Tensor) -> bool {
 }
 
 /// Keeping such a view costs nothing, and its storage shows that it follows the weights' updates.
-fn is_view_of_weights(node: &Tensor) -> bool {
+pub(super) fn is_view_of_weights(node: &Tensor) -> bool {
     match op_of(node) {
         Some(Op::CustomOp1(_, custom)) => custom.name().starts_with(PARAMETER_OP),
         Some(Op::Broadcast(_) | Op::Narrow(..) | Op::Reshape(_) | Op::Transpose(..) | Op::Permute(..)) => {

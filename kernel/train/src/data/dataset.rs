@@ -1,5 +1,6 @@
 //! A data set of named tensors in memory.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::Hasher;
 use std::ops::Index;
@@ -32,6 +33,8 @@ pub struct Dataset {
     all_collated: Arc<OnceLock<Dataset>>,
     /// The number of tokens, if these rows have been collated from a source.
     pub(crate) tokens: usize,
+    /// For each column that was read from a table, the names of its fields.
+    pub(crate) fields: Arc<BTreeMap<String, Vec<String>>>,
 }
 
 /// Rows that become tensors only when a batch is made of them, as token rows of uneven length do.
@@ -76,7 +79,15 @@ impl Dataset {
             refuse!("Dataset: there are no columns, but it needs one or more")
         };
         let rows = first.dims()[0];
-        Ok(Self { rows, columns: checked.into(), name: None, source: None, all_collated: Arc::default(), tokens: 0 })
+        Ok(Self {
+            rows,
+            columns: checked.into(),
+            name: None,
+            source: None,
+            all_collated: Arc::default(),
+            tokens: 0,
+            fields: Arc::default(),
+        })
     }
 
     pub(crate) fn from_source(source: Arc<dyn RowSource>, rows: u32) -> Result<Self> {

@@ -34,9 +34,9 @@ impl SuspectBatch {
         let header = local.map(|rows| {
             let columns = rows.data.columns().iter();
             let kinds = columns.map(|(name, it)| (name.clone(), it.dtype().as_str().to_owned(), it.dims().to_vec()));
-            (rows.row_ids.clone(), kinds.collect::<Vec<_>>())
+            (rows.row_ids.clone(), kinds.collect::<Vec<_>>(), (*rows.data.fields).clone())
         });
-        let (row_ids, kinds) = world.gather_objects(&header)?.swap_remove(rank).unwrap_or_default();
+        let (row_ids, kinds, fields) = world.gather_objects(&header)?.swap_remove(rank).unwrap_or_default();
         let mut columns = Vec::new();
         for (name, dtype, shape) in kinds {
             let column = match local {
@@ -45,7 +45,9 @@ impl SuspectBatch {
             };
             columns.push((name, world.broadcast(&column, rank)?));
         }
-        Ok(Self { rank, batch: Some((index, BatchRows { data: Dataset::new(columns)?, row_ids })) })
+        let mut data = Dataset::new(columns)?;
+        data.fields = fields.into();
+        Ok(Self { rank, batch: Some((index, BatchRows { data, row_ids })) })
     }
 
     /// Makes every rank take the `kept` rows, with the suspect rank's random numbers. They repeat to fill the batch.

@@ -4,6 +4,7 @@ use candle_core::hooks::{has_values, inputs, share_storage};
 use candle_core::{DType, Device, Tensor};
 use rankbook_events::{FirstFault, Role};
 
+use super::bad_operation;
 use crate::Result;
 use crate::core::forward_context;
 use crate::core::graph::{creation_order, is_finite};
@@ -72,7 +73,7 @@ pub(super) fn first_fault(loss: &Tensor, parameters: &[Parameter]) -> Result<(Fi
     let fault = match name_of(first) {
         Some(name) => describe(Role::Parameter, Some(name), first),
         // The list goes from a node back to its inputs, so its first parameter is the nearest.
-        None => describe(Role::Value, nearest(), first),
+        None => describe(bad_operation::of_value(first)?.map_or(Role::Value, Role::ValueOf), nearest(), first),
     };
     Ok((fault?, has_bad_constant))
 }

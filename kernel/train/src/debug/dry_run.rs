@@ -7,10 +7,10 @@ use rankbook_events::{FirstFault, Origin, Role};
 use serde::{Deserialize, Serialize};
 
 use super::bad_gradient::FirstBadGradient;
-use super::{CommandError, CommandResult, bad_value};
+use super::{CommandError, CommandResult, bad_feature, bad_operation, bad_value};
 use crate::Result;
 use crate::core::graph::is_finite;
-use crate::core::{Context, Group, saved_tensors};
+use crate::core::{Context, Group, saved_tensors, user_calls};
 use crate::data::BatchRows;
 use crate::model::{Parameter, Params};
 use crate::train::trainer::{DryRun, LossFn, StepProbe, TrainerCore};
@@ -63,14 +63,16 @@ impl Probe {
     /// overflows the working precision is at fault if the model has rounded it, which it does not do to a target.
     fn first_value(&self, loss: &Tensor) -> Result<FirstFault> {
         let (fault, has_bad_constant) = bad_value::first_fault(loss, &self.params.all())?;
-        let columns = self.batches.last().into_iter().flat_map(|rows| rows.data.columns());
-        for (name, column) in columns.filter(|(_, column)| column.dtype().is_float()) {
+        let Some(BatchRows { data, .. }) = self.batches.last() else { return Ok(fault) };
+        for (name, column) in data.columns().iter().filter(|(_, column)| column.dtype().is_float()) {
             let rounded = column.to_dtype(self.params.precision().dtype())?;
-            if !is_finite(column)? {
-                return bad_value::describe(Role::Column, Some(name), column);
-            } else if has_bad_constant && !is_finite(&rounded)? {
-                return bad_value::describe(Role::Column, Some(name), &rounded);
-            }
+            let (faulty, limit) = match is_finite(column)? {
+                false => (column, f32::MAX),
+                true if has_bad_constant && !is_finite(&rounded)? => (&rounded, half::f16::MAX.to_f32()),
+                true => continue,
+            };
+            let feature = bad_feature::in_column(data, name, limit)?;
+            return feature.map_or_else(|| bad_value::describe(Role::Column, Some(name), faulty), Ok);
         }
         Ok(fault)
     }
@@ -96,7 +98,10 @@ impl StepProbe for Probe {
             _ if !is_finite(loss)? => (Origin::Forward, self.finds_first_tensor.then(|| self.first_value(loss))),
             Some((name, gradient)) => (
                 Origin::Backward,
-                self.finds_first_tensor.then(|| bad_value::describe(Role::Gradient, Some(&name), &gradient)),
+                self.finds_first_tensor.then(|| {
+                    let role = bad_operation::with_infinite_slope(loss)?.map_or(Role::Gradient, Role::GradientThrough);
+                    bad_value::describe(role, Some(&name), &gradient)
+                }),
             ),
             None => return outcome,
         };
@@ -113,7 +118,7 @@ pub(super) fn run(trainer: &TrainerCore, world: &Group, probe: &mut Probe) -> Co
     let only_batch = probe.only.as_ref().map(|(index, _)| *index);
     let dry_run = DryRun { rank: probe.rank, scale: probe.scale, params: probe.params.clone(), only_batch, probe };
     let loss = match finds_first_tensor {
-        true => saved_tensors::keeping_all(|| trainer.dry_run(dry_run, other_loss.as_mut())),
+        true => user_calls::tracing(|| saved_tensors::keeping_all(|| trainer.dry_run(dry_run, other_loss.as_mut()))),
         false => trainer.dry_run(dry_run, other_loss.as_mut()),
     };
     trainer.context.discarded_steps.fetch_add(1, std::sync::atomic::Ordering::SeqCst);

@@ -1,12 +1,12 @@
 //! Implements `:inspect`, which repeats a step in several ways to find what is at fault.
 
-use rankbook_events::{Inspection, Origin, Role, Verdict};
+use rankbook_events::{FirstFault, Hazard, Inspection, Origin, Role, Verdict};
 
 use super::bad_rows::{SuspectBatch, find_outliers};
 use super::dry_run::{DryRunResult, Fault, Probe};
 use super::seek::SeekTarget;
 use super::timeline::{is_same, median};
-use super::{CommandError, CommandResult, Debugger, bad_rows, dry_run, seek};
+use super::{CommandError, CommandResult, Debugger, bad_feature, bad_rows, dry_run, seek};
 use crate::core::Group;
 use crate::data::BatchRows;
 use crate::model::Precision;
@@ -44,10 +44,19 @@ pub(super) fn inspect(debugger: &Debugger, step: u64) -> CommandResult<Inspectio
 
     // Through a collective in the loss, one rank's bad rows spoil the others' losses too.
     faults.sort_by_key(|(_, it)| {
-        (it.origin != Origin::Forward, it.first.as_ref().is_none_or(|it| it.role != Role::Column))
+        (
+            it.origin != Origin::Forward,
+            !it.first.as_ref().is_some_and(|it| matches!(it.role, Role::Column | Role::Feature(_))),
+        )
     });
     if !faults.is_empty() {
         explain_faults(debugger, &world, &faults, &probe.batches, &mut report)?;
+        // A spike has large gradients, so the overflow that comes with it is not its cause.
+        if report.finite_at_scale.is_some() && report.verdict == Verdict::Precision {
+            let mut of_spike = report.clone();
+            explain_loss(debugger, &world, &results, &probe.batches, &mut of_spike)?;
+            report = if of_spike.verdict == Verdict::Nothing { report } else { of_spike };
+        }
     } else if repeats == Some(false) {
         report.verdict = Verdict::Unknown;
     } else if overflowed.is_some() {
@@ -76,6 +85,17 @@ fn explain_faults(
         report.finite_at_scale = highest_finite_scale(debugger, world, report.loss_scale)?;
     }
     report.finite_in_f32 = is_finite_in_f32(debugger, world)?;
+    if let Some(first) = &mut report.first {
+        match first.role {
+            Role::Feature(_) => {
+                report.verdict = Verdict::Data;
+                return Ok(());
+            }
+            // An infinite slope is infinite at every scale, so this root of 0 was not the cause.
+            Role::GradientThrough(_) if report.finite_at_scale.is_some() => first.role = Role::Gradient,
+            _ => {}
+        }
+    }
 
     let mut tried = Vec::new();
     for (rank, fault) in faults.iter().filter(|(_, fault)| fault.origin == origin).take(MAX_SUSPECTS) {
@@ -91,6 +111,13 @@ fn explain_faults(
         }
         let repeats = report.repeats_on_another_rank.or((world.size() > 1).then_some(failing > 1));
         report.repeats_on_another_rank = repeats;
+        if let Some((_, rows)) =
+            suspect.batch.as_ref().filter(|_| may_be_out_of_range(report, trainer.params.precision()))
+            && let Some(feature) = bad_feature::far_larger_than_the_rest(&rows.data)?
+        {
+            (report.first, report.verdict) = (Some(feature), Verdict::Data);
+            return Ok(());
+        }
         let outliers = suspect.batch.as_ref().map(|(_, rows)| find_outliers(rows)).transpose()?.unwrap_or_default();
         // A loss scale that is too high fails for most rows, so they are worth a search only if some are outliers.
         if repeats != Some(false) && (report.finite_at_scale.is_none() || outliers.iter().any(Option::is_some)) {
@@ -161,16 +188,39 @@ fn explain_loss(
     )?;
     let is_spike = |rank: &u32| limits[*rank as usize].is_some_and(|limit| results[*rank as usize].loss > limit);
     report.ranks = (0..world.size() as u32).filter(is_spike).collect();
+    if report.origin.is_some() && report.ranks.is_empty() {
+        report.verdict = Verdict::Nothing;
+        return Ok(());
+    }
     report.rows = bad_rows::row_losses(&debugger.trainer, world, local)?;
     report.median_row_loss = median(&mut report.rows.iter().filter_map(|row| row.loss).collect::<Vec<_>>());
     report.rows.truncate(HIGHEST_ROWS);
     let is_general = report.ranks.len() == world.size() && report.median_row_loss > limits[0];
+    let is_unstable =
+        world.gather_objects(&debugger.timeline.borrow().is_rising_after_a_fit(report.step))?.contains(&true);
+    let has_outlier = report.rows.iter().any(|row| row.oddity.is_some());
     report.verdict = match report.ranks.len() {
         0 => Verdict::Nothing,
+        _ if is_unstable && !has_outlier => Verdict::Unstable,
         _ if is_general => Verdict::Model,
         _ => Verdict::Data,
     };
     Ok(())
+}
+
+/// Returns whether f16's small range may be what has made the step fail, whatever the loss scale.
+fn may_be_out_of_range(report: &Inspection, precision: Precision) -> bool {
+    let is_explained =
+        |first: &FirstFault| matches!(first.role, Role::Column | Role::Parameter) || hazard_of(first).is_some();
+    precision == Precision::F16
+        && report.finite_at_scale.is_none()
+        && report.finite_in_f32 != Some(false)
+        && report.repeats_on_another_rank != Some(false)
+        && !report.first.as_ref().is_some_and(is_explained)
+}
+
+fn hazard_of(first: &FirstFault) -> Option<Hazard> {
+    if let Role::ValueOf(operation) | Role::GradientThrough(operation) = &first.role { operation.hazard } else { None }
 }
 
 /// Chooses the verdict for a step that is not finite.
@@ -179,6 +229,8 @@ fn verdict(report: &Inspection, precision: Precision) -> Verdict {
     match report.finite_in_f32 {
         _ if report.repeats_on_another_rank == Some(false) => Verdict::Device,
         _ if !has_bad_weights && report.rows.iter().any(|row| row.oddity.is_some()) => Verdict::Data,
+        // Another precision would only put such a fault off, and other rows would meet it too.
+        _ if report.first.as_ref().and_then(hazard_of).is_some() => Verdict::Model,
         _ if report.finite_at_scale.is_some() => Verdict::Precision,
         Some(true) => Verdict::Precision,
         _ if !has_bad_weights && !report.rows.is_empty() && !report.many_rows => Verdict::Data,

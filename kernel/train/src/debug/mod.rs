@@ -1,6 +1,8 @@
 //! The debugger. It stops, changes, inspects and rewinds a run, always between two steps and on every rank alike.
 
+mod bad_feature;
 mod bad_gradient;
+mod bad_operation;
 mod bad_rows;
 mod bad_value;
 mod breaks;

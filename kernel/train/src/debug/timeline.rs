@@ -33,8 +33,8 @@ pub(crate) struct Timeline {
     pub(super) revision: Option<u64>,
     summaries: VecDeque<StepSummary>,
     last_step: u64,
-    /// The least rise that is a spike: the larger of 1 and the magnitude of the first finite loss.
-    min_jump: Option<f32>,
+    /// The magnitude of the first finite loss.
+    first_loss: Option<f32>,
 }
 
 /// The figures of a step that show whether a repetition went differently.
@@ -71,7 +71,7 @@ impl Timeline {
             self.summaries.pop_front();
         }
         self.summaries.push_back(summary);
-        self.min_jump = self.min_jump.or(summary.loss.is_finite().then(|| summary.loss.abs().max(spike::MIN_JUMP)));
+        self.first_loss = self.first_loss.or(summary.loss.is_finite().then(|| summary.loss.abs()));
     }
 
     pub(super) fn summary(&self, step: u64) -> Option<StepSummary> {
@@ -95,7 +95,16 @@ impl Timeline {
         let mut losses: Vec<f32> = earlier.filter(|loss| loss.is_finite()).collect();
         let middle = median(&mut losses).filter(|_| losses.len() as u64 >= WINDOW / 2)?;
         losses.iter_mut().for_each(|loss| *loss = (*loss - middle).abs());
-        Some(middle + self.min_jump?.max(spike::DEVIATIONS * median(&mut losses)?))
+        Some(middle + self.first_loss?.max(spike::MIN_JUMP).max(spike::DEVIATIONS * median(&mut losses)?))
+    }
+
+    /// Returns whether this rank's loss had fallen to nearly 0 shortly before `step`, and was rising again.
+    pub(super) fn is_rising_after_a_fit(&self, step: u64) -> bool {
+        let earlier = (step.saturating_sub(spike::FITTED_WINDOW)..step).filter_map(|step| self.summary(step));
+        let shares = Vec::from_iter(earlier.filter_map(|summary| Some(summary.loss.abs() / self.first_loss?)));
+        let mut stretches = shares.windows(spike::FITTED_STEPS as usize);
+        stretches.next_back().is_some_and(|last| last.iter().any(|share| *share > spike::RISING_SHARE))
+            && stretches.any(|stretch| stretch.iter().all(|share| *share < spike::FITTED_SHARE))
     }
 
     pub(super) fn is_spike(&self, step: u64) -> bool {

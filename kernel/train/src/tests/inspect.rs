@@ -70,7 +70,7 @@ fn rows(found: &Inspection) -> Vec<(u32, u32)> {
 
 fn first(found: &Inspection) -> (Role, &str, &[u64]) {
     let first = found.first.as_ref().unwrap();
-    (first.role, first.name.as_deref().unwrap_or_default(), &first.shape)
+    (first.role.clone(), first.name.as_deref().unwrap_or_default(), &first.shape)
 }
 
 #[test]

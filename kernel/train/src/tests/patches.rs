@@ -433,3 +433,17 @@ fn stock_layers() {
         Ok(())
     });
 }
+
+#[test]
+fn user_calls() {
+    check(|| {
+        let (x, divisor) = (Var::ones((2, 3), DType::F64, &device())?, Tensor::ones(3, DType::F64, &device())?);
+        crate::core::user_calls::tracing(|| {
+            let line_of = |node: &Tensor, name| crate::core::user_calls::caller_of(node, name).map(|it| it.line());
+            assert_eq!(line_of(&x.log()?, "log"), Some(line!()));
+            assert_eq!(line_of(&x.broadcast_div(&divisor)?, "div"), Some(line!()));
+            assert_eq!(line_of(&(x.as_tensor() / x.as_tensor())?, "div"), Some(line!()));
+            Ok(())
+        })
+    });
+}

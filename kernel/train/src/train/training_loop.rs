@@ -11,7 +11,6 @@ use rankbook_events::{Progress, Scaling};
 use super::trainer::{StepOptions, StepOutcome, TrainerCore, saving};
 use crate::Result;
 
-const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 const CHECKSUM_INTERVAL: u64 = 100;
 
 /// Acts between steps. Every rank must have the same observers, since they may make collective calls.
@@ -64,13 +63,8 @@ impl TrainingLoop {
         let trainer = &*self.trainer;
         let show = |progress| (trainer.context.rank() == 0).then(|| trainer.context.recorder.progress(progress));
         let mut timed_since = (trainer.steps(), Instant::now());
-        let mut last_shown = None::<Instant>;
-        let mut latest = None;
-        while trainer.steps() < until {
-            if self.stops_early()? {
-                latest.into_iter().for_each(|progress| _ = show(progress));
-                break;
-            }
+
+        while trainer.steps() < until && !self.stops_early()? {
             let outcome = self.observed_step()?;
             let has_scale = trainer.settings.loss_scale.scaling != Scaling::Off;
             let progress = Progress {
@@ -83,19 +77,11 @@ impl TrainingLoop {
                 loss_scale: has_scale.then_some(outcome.next_loss_scale as f32),
                 steps_per_second: (outcome.step - timed_since.0) as f64 / timed_since.1.elapsed().as_secs_f64(),
             };
-            latest = Some(progress);
-            let is_due = last_shown.is_none_or(|at| at.elapsed() >= PROGRESS_INTERVAL);
-            if is_due || outcome.step == until || outcome.control_flags.stop || outcome.control_flags.has_commands {
-                last_shown = Some(Instant::now());
-                show(progress);
-            }
+            show(progress);
             match self.between_steps(&outcome)? {
                 Flow::Continue if trainer.steps() == outcome.step => {}
                 Flow::Continue | Flow::Resumed => timed_since = (trainer.steps(), Instant::now()),
-                Flow::Halted => {
-                    show(progress);
-                    break;
-                }
+                Flow::Halted => break,
             }
         }
         saving::finish_checkpoint(trainer, false)

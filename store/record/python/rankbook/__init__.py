@@ -1,11 +1,13 @@
-"""Adds your own series to a run that `rankbook record` is recording."""
+"""Adds your own series and settings to a run that `rankbook record` is recording."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import SupportsFloat
 
-__all__ = ["log"]
+__all__ = ["log", "setting"]
+
+_settings: dict[str, str] = {}
 
 # The recorder sets this once PyTorch has been imported.
 _record_value: Callable[[str, SupportsFloat], None] | None = None
@@ -16,3 +18,8 @@ def log(name: str, value: SupportsFloat) -> None:
     being recorded, and never waits for a GPU."""
     if _record_value is not None:
         _record_value(name, value)
+
+
+def setting(name: str, value: object) -> None:
+    """Records a setting, such as a width or a dropout rate, with each run whose first step is still to come."""
+    _settings[str(name)] = str(value)

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use rankbook_events::layers::TensorSample;
 use rankbook_events::{Collective, Decision, GradientRange, Overflow, Phase, RunSetup, ScaleChange, Step, series};
 
 use crate::run::ORIGINS;
 use crate::statistics::median;
 use crate::update::Fact;
-use crate::{Name, OfRank, OfRun, Update};
+use crate::{Name, OfRank, OfRun, Update, layers};
 
 /// A pause between two steps counts for at most this much in a replay.
 const LONGEST_PAUSE_US: u64 = 1_000_000;
@@ -24,6 +25,10 @@ pub(crate) struct MergedStep {
     pub(crate) scale_change: Option<ScaleChange>,
     pub(crate) gradients: BTreeMap<u32, Vec<GradientRange>>,
     pub(crate) rows: BTreeMap<u32, Vec<u32>>,
+    pub(crate) layers: BTreeMap<String, TensorSample>,
+    pub(crate) gradient_jumps: Vec<(String, f32)>,
+    /// Each rank's hashes of its rows and of its loss.
+    pub(crate) input_hashes: BTreeMap<u32, [Option<u64>; 2]>,
     pub(super) without_loss: BTreeSet<u32>,
     pub(super) calls: Vec<(u32, Collective)>,
     /// Each rank's time in collectives, and the part of that time which it spent waiting.
@@ -48,7 +53,7 @@ fn weighted_mean(pairs: impl Iterator<Item = (f32, f32)>) -> Option<f64> {
 }
 
 impl MergedStep {
-    pub(super) fn new(step: u64, ranks: usize) -> Self {
+    pub(crate) fn new(step: u64, ranks: usize) -> Self {
         Self { step, by_rank: vec![None; ranks], ..Self::default() }
     }
 
@@ -88,7 +93,7 @@ impl MergedStep {
         points
     }
 
-    fn mean_loss(&self) -> Option<f64> {
+    pub(crate) fn mean_loss(&self) -> Option<f64> {
         weighted_mean(self.ranks().map(|(_, own)| (own.loss, own.weight)))
     }
 
@@ -137,6 +142,7 @@ impl MergedStep {
             add(Name::GradientMax(tensor.to_owned()), Some(max));
             add(Name::Underflow(tensor.to_owned()), (setup.precision == "f16").then_some(underflow));
         }
+        layers::write(step, &self.layers, update);
         update.facts.extend(self.overflow.clone().map(Fact::Overflow));
         update.facts.extend(self.scale_change.map(Fact::ScaleChange));
         pace_us

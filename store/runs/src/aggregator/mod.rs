@@ -14,9 +14,10 @@ pub(crate) use merged_step::MergedStep;
 
 use crate::findings::Detectors;
 use crate::update::Fact;
-use crate::{Name, Note, NoteKind, Update};
+use crate::{Name, Note, NoteKind, Update, layers};
 
 const MAX_NOTE_BYTES: usize = 2000;
+const MAX_CELL_BYTES: usize = 20_000;
 /// Each rank limits its own names, but ranks may log different ones. Points of names beyond this count as missing.
 const MAX_NAMES_OF_ALL_RANKS: usize = 4 * series::MAX_LOGGED_NAMES;
 
@@ -88,6 +89,13 @@ impl Aggregator {
             Event::ScaleChange(change) => self.step(change.step).scale_change = Some(change),
             Event::Gradients { step, ranges } => drop(self.step(step).gradients.insert(rank, ranges)),
             Event::Rows { step, rows } => drop(self.step(step).rows.insert(rank, rows)),
+            Event::Layers { step, tensors } => {
+                tensors.into_iter().for_each(|share| layers::add_share(&mut self.step(step).layers, share))
+            }
+            Event::GradientJumps { step, jumps } => self.step(step).gradient_jumps.extend(jumps),
+            Event::Inputs { step, rows_hash, loss_hash } => {
+                self.step(step).input_hashes.insert(rank, [rows_hash, loss_hash]);
+            }
             Event::Collective(call) => {
                 collectives::count(&call, &mut self.update);
                 if let Some(step) = call.step {
@@ -124,13 +132,19 @@ impl Aggregator {
             Event::KernelObservation(KernelObservation::Cell { number, text }) => {
                 self.note(self.reached, NoteKind::Cell(number), &text)
             }
+            Event::KernelObservation(KernelObservation::EarlierCell { number, text }) => {
+                self.note(self.reached, NoteKind::EarlierCell(number), &text)
+            }
             Event::KernelObservation(KernelObservation::Output(text)) => {
                 let lines: Vec<_> = text.lines().rev().take(100).collect();
                 lines.into_iter().rev().for_each(|line| self.note(self.reached, NoteKind::Output, line));
             }
             Event::KernelObservation(KernelObservation::Lost { .. }) => self.reported[rank as usize] = None,
             // Only the detectors use these.
-            Event::KernelObservation(_) | Event::Checksums { .. } | Event::Checkpoint { .. } => {}
+            Event::KernelObservation(_)
+            | Event::Checksums { .. }
+            | Event::Checkpoint { .. }
+            | Event::Broadcast { .. } => {}
         }
     }
 
@@ -150,7 +164,8 @@ impl Aggregator {
     }
 
     fn note(&mut self, step: u64, kind: NoteKind, text: &str) {
-        let text = text[..text.floor_char_boundary(MAX_NOTE_BYTES)].to_owned();
+        let is_cell = matches!(kind, NoteKind::Cell(_) | NoteKind::EarlierCell(_));
+        let text = text[..text.floor_char_boundary(if is_cell { MAX_CELL_BYTES } else { MAX_NOTE_BYTES })].to_owned();
         self.update.facts.push(Fact::Note(Note { step, kind, text }));
     }
 

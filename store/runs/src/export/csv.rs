@@ -16,7 +16,7 @@ pub fn csv(run: &Run, out: impl Write) -> io::Result<()> {
     };
     write(["step", "rank", "series", "value"])?;
     let rank = |rank: Option<usize>| rank.map(|rank| rank.to_string()).unwrap_or_default();
-    let labels: Vec<_> = columns.iter().map(|column| (rank(column.rank), as_spreadsheet_text(column.name))).collect();
+    let labels: Vec<_> = columns.iter().map(|column| (rank(column.rank), as_spreadsheet_text(&column.name))).collect();
     for_each_point(&columns, |index, step, value| {
         write([&step.to_string(), &labels[index].0, &labels[index].1, &text::exact(value)])
     })?;

@@ -26,15 +26,16 @@ pub fn sealed(run: &Run, path: &std::path::Path) -> crate::Result<()> {
 
 /// A series that users know by name. A series of the whole run has no rank.
 struct Column<'a> {
-    name: &'a str,
+    name: String,
     rank: Option<usize>,
     series: &'a Series,
 }
 
 fn columns(run: &Run) -> Vec<Column<'_>> {
-    let shown = run.names().filter_map(|name| Some((name, name.shown()?)));
+    let shown = run.names().filter_map(|name| Some((name, name.exported()?)));
     let columns = shown.flat_map(|(name, shown)| {
-        let column = move |(rank, series)| Column { name: shown, rank: name.is_by_rank().then_some(rank), series };
+        let column =
+            move |(rank, series)| Column { name: shown.clone(), rank: name.is_by_rank().then_some(rank), series };
         run.all(name).iter().enumerate().map(column)
     });
     columns.collect()

@@ -29,7 +29,7 @@ fn write_file(run: &Run, columns: &[Column<'_>], file: &File) -> io::Result<()> 
     tfevents::write(&mut out, &Event { wall_time, file_version, ..Event::default() })?;
     for_each_point(columns, |index, step, value| {
         wall_time += run.of_run(OfRun::PaceUs).extent(std::mem::replace(&mut timed_until, step) + 1..=step).sum / 1e6;
-        let values = vec![Value { tag: columns[index].name.to_owned(), simple_value: Some(value), ..Value::default() }];
+        let values = vec![Value { tag: columns[index].name.clone(), simple_value: Some(value), ..Value::default() }];
         let summary = Some(Summary { values });
         tfevents::write(&mut out, &Event { wall_time, step: step as i64, summary, ..Event::default() })
     })?;

@@ -5,8 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use rankbook_events::RunSetup;
 use serde::{Deserialize, Serialize};
 
+use super::loss_trend::LossTrend;
 use super::{Finding, Kind, pytorch_advice};
+use crate::run::IMPORTED;
 use crate::update::Fact;
+use crate::{Note, NoteKind};
 
 /// Later findings of a kind are dropped once it has this many.
 const MAX_FINDINGS_PER_KIND: usize = 1000;
@@ -42,11 +45,16 @@ pub(super) struct FindingLog {
     counts: BTreeMap<Kind, usize>,
     changed: BTreeSet<usize>,
     is_pytorch: bool,
+    /// Whether a kernel trains the run, so that advice may name its commands and its trainer's methods.
+    pub(super) has_kernel: bool,
+    pub(super) losses: LossTrend,
+    notes: Vec<Note>,
 }
 
 impl FindingLog {
     pub(super) fn new(setup: &RunSetup) -> Self {
-        Self { is_pytorch: setup.pytorch.is_some(), ..Self::default() }
+        let has_kernel = setup.pytorch.is_none() && setup.backend != IMPORTED;
+        Self { is_pytorch: setup.pytorch.is_some(), has_kernel, ..Self::default() }
     }
 
     /// Adds a finding that a replay shows from the step `at` on.
@@ -59,6 +67,23 @@ impl FindingLog {
         self.changed.insert(self.all.len());
         self.all.push(self.stored(at, finding));
         FindingId(Some(self.all.len() - 1))
+    }
+
+    /// Extends the `open` finding to `step` or, if there is none, raises one and keeps it there.
+    pub(super) fn raise_or_extend(&mut self, open: &mut Option<FindingId>, step: u64, new: impl FnOnce() -> Finding) {
+        match open {
+            Some(id) => self.extend(*id, step),
+            None => *open = Some(self.raise(step, new())),
+        }
+    }
+
+    /// Returns whether a finding of this kind covers `step`.
+    pub(super) fn covers(&self, kind: Kind, step: u64) -> bool {
+        self.all.iter().any(|it| it.finding.kind == kind && it.until.is_none() && it.finding.steps[1] >= step)
+    }
+
+    pub(super) fn keep_rows(&mut self, step: u64, rank: u32, rows: &[u32]) {
+        self.notes.push(Note { step, kind: NoteKind::Rows { rank, rows: rows.to_vec() }, text: String::new() });
     }
 
     /// Makes `last` the finding's last step.
@@ -78,7 +103,8 @@ impl FindingLog {
 
     pub(super) fn take_changes(&mut self) -> Vec<Fact> {
         let changed = std::mem::take(&mut self.changed);
-        changed.into_iter().map(|index| Fact::StoredFinding(index, self.all[index].clone())).collect()
+        let findings = changed.into_iter().map(|index| Fact::StoredFinding(index, self.all[index].clone()));
+        findings.chain(self.notes.drain(..).map(Fact::Note)).collect()
     }
 
     fn stored(&self, from: u64, mut finding: Finding) -> StoredFinding {

@@ -1,13 +1,14 @@
-//! Detects `bad-batch`, a loss that spikes and recovers, and `diverged`, a loss that stays high.
+//! Detects `bad-batch`, a loss that spikes and recovers, `diverged`, a loss that stays high, and `unstable`, a loss that
+//! spikes after it had fallen to 0.
 
 use std::collections::VecDeque;
 
-use rankbook_events::{Event, RankSet, RunSetup, spike};
+use rankbook_events::{Event, RankSet, RunSetup, layers, spike};
 
 use super::{Detector, Finding, FindingId, FindingLog, Kind};
 use crate::aggregator::MergedStep;
 use crate::statistics::median;
-use crate::text::number;
+use crate::text::{count, number};
 
 /// Before this many steps, only a loss that is not finite counts as a spike.
 const WARM_UP: usize = spike::WINDOW / 2;
@@ -16,7 +17,13 @@ const RECOVERY_STEPS: u64 = 3;
 const DIVERGED_STEPS: usize = 10;
 /// A `:set` within this many steps before a divergence is taken for its cause.
 const SETTING_STEPS: u64 = 100;
-const MAX_ROW_BYTES: usize = 400;
+const MAX_ROW_BYTES: usize = 24;
+const MAX_RANKS_WITH_ROWS: usize = 8;
+/// Jumps of the gradients lead up to a spike if there are at most this many steps between them.
+const JUMP_GAP: u64 = 3;
+
+pub(crate) const UNSTABLE_ADVICE: &str = "The model had fitted its training rows, and Adam is unstable once the gradients are \
+    that small. Train for fewer steps, or raise the optimizer's eps to 1e-4.";
 
 #[derive(Default)]
 pub(super) struct LossDetector {
@@ -36,7 +43,13 @@ pub(super) struct LossDetector {
     bad_batches: VecDeque<(FindingId, Finding)>,
     /// The first step and the length of the current streak of steps in which most ranks' losses are high.
     rise: Option<(u64, usize)>,
+    /// The jumps that led up to that streak, and whether it began with a loss that was not finite.
+    start_of_rise: (String, bool),
     diverged: Option<FindingId>,
+    /// The finding for the spikes since the model had fitted its rows at this step.
+    unstable: Option<(u64, FindingId)>,
+    /// The last step in which gradients have jumped, and a description of the first of the jumps that led up to it.
+    jumps: Option<(u64, String)>,
 }
 
 impl Detector for LossDetector {
@@ -47,6 +60,7 @@ impl Detector for LossDetector {
     fn on_step(&mut self, step: &MergedStep, log: &mut FindingLog) {
         let mut finite = step.finite_losses();
         self.unit = self.unit.or_else(|| median(&mut finite).map(|first| first.abs().max(spike::MIN_JUMP)));
+        self.note_jumps(step);
         self.look_for_divergence(step, log);
         if self.diverged.is_none() {
             self.look_for_bad_batch(step, &finite, log);
@@ -69,6 +83,44 @@ impl Detector for LossDetector {
 }
 
 impl LossDetector {
+    fn note_jumps(&mut self, step: &MergedStep) {
+        let earlier = self.jumps.take().filter(|(last, _)| last + JUMP_GAP >= step.step);
+        let mut jumps = Vec::from_iter(&step.gradient_jumps);
+        jumps.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let named =
+            jumps.iter().take(layers::MAX_JUMPS).map(|(tensor, factor)| format!("{tensor} ({}×)", number(*factor)));
+        let named = Vec::from_iter(named).join(", ");
+        self.jumps = match earlier {
+            _ if jumps.is_empty() => earlier,
+            Some((_, first)) => Some((step.step, first)),
+            None => Some((step.step, format!("; the gradients jumped first at step {}, in {named}", count(step.step)))),
+        };
+    }
+
+    fn first_jumps(&self) -> String {
+        self.jumps.as_ref().map(|(_, first)| first.clone()).unwrap_or_default()
+    }
+
+    /// Raises `unstable` in place of a bad batch if the model had fitted its rows, and says whether it has.
+    fn blames_the_optimizer(&mut self, step: u64, spike: f32, ranks: &[u32], log: &mut FindingLog) -> bool {
+        let fit = log.losses.recent_fit().filter(|_| spike.is_finite() && log.losses.was_rising());
+        let Some((fitted_at, lowest)) = fit else { return false };
+        let mut open = self.unstable.filter(|(known, _)| *known == fitted_at).map(|(_, id)| id);
+        let (lowest, spike, at) = (number(lowest), number(spike), count(fitted_at));
+        log.raise_or_extend(&mut open, step, || Finding {
+            kind: Kind::Unstable,
+            ranks: ranks.to_vec(),
+            steps: [step; 2],
+            evidence: format!(
+                "the loss had fallen to {lowest} by step {at}, and then rose to {spike}{}",
+                self.first_jumps()
+            ),
+            advice: UNSTABLE_ADVICE.to_owned(),
+        });
+        self.unstable = open.map(|id| (fitted_at, id));
+        true
+    }
+
     fn look_for_divergence(&mut self, step: &MergedStep, log: &mut FindingLog) {
         let limit = self
             .lowest
@@ -79,6 +131,9 @@ impl LossDetector {
         if high.clone().count() * 2 <= step.ranks_with_loss().count() {
             (self.rise, self.diverged) = (None, None);
             return;
+        }
+        if self.rise.is_none() {
+            self.start_of_rise = (self.first_jumps(), high.clone().any(|(_, own)| !own.loss.is_finite()));
         }
         let (first, count) = self.rise.get_or_insert((step.step, 0));
         *count += 1;
@@ -95,12 +150,20 @@ impl LossDetector {
             let recent_setting = setting.map(|(after, _)| *after).filter(|after| after + SETTING_STEPS >= *first);
             let good_step = recent_setting.unwrap_or(u64::MAX).min(first.saturating_sub(2));
             let setting = setting.map(|(after, text)| format!("; {text} after step {after}")).unwrap_or_default();
+            let (jumps, began_not_finite) = &self.start_of_rise;
+            let advice = if !log.losses.has_updated {
+                format!("No update has been made, so the learning rate is not the cause. Run :inspect {first}.")
+            } else if *began_not_finite && recent_setting.is_none() && !log.covers(Kind::RateTooHigh, 0) {
+                format!("The loss had not risen before. Run :inspect {first}, which names the cause.")
+            } else {
+                format!("Run :rewind {good_step}, and lower the learning rate or clip the norm.")
+            };
             let finding = Finding {
                 kind: Kind::Diverged,
                 ranks: high.map(|(rank, _)| rank).collect(),
                 steps: [*first, step.step],
-                evidence: format!("the loss went {from}to {now}{}{setting}", decided.unwrap_or_default()),
-                advice: format!("Run :rewind {good_step}, and lower the learning rate or clip the norm."),
+                evidence: format!("the loss went {from}to {now}{}{setting}{jumps}", decided.unwrap_or_default()),
+                advice,
             };
             let replaced = self.bad_batches.drain(..).filter(|(_, bad)| bad.steps[1] >= *first);
             replaced.for_each(|(id, _)| log.withdraw(id, step.step));
@@ -121,6 +184,14 @@ impl LossDetector {
         }
         let Some((first_rank, example)) = spiking.first() else { return };
         let ranks: Vec<u32> = spiking.iter().map(|(rank, _)| *rank).collect();
+        if self.blames_the_optimizer(step.step, example.loss, &ranks, log) {
+            return;
+        }
+        step.rows
+            .iter()
+            .filter(|(rank, _)| ranks.contains(rank))
+            .take(MAX_RANKS_WITH_ROWS)
+            .for_each(|(rank, rows)| log.keep_rows(step.step, *rank, rows));
         let contrast = match median(&mut normal.iter().map(|(_, own)| own.loss).collect::<Vec<_>>()) {
             Some(usual) => {
                 let others: RankSet = normal.iter().map(|(rank, _)| *rank as usize).collect();
@@ -131,10 +202,18 @@ impl LossDetector {
         let rows = step.rows.get(first_rank).map(|rows| describe_rows(*first_rank, rows)).unwrap_or_default();
         let finding = Finding {
             kind: Kind::BadBatch,
-            evidence: format!("{} had a loss of {}{contrast}{rows}", RankSet::from(&ranks[..]), number(example.loss)),
+            evidence: format!(
+                "{} had a loss of {}{contrast}{rows}{}",
+                RankSet::from(&ranks[..]),
+                number(example.loss),
+                self.first_jumps()
+            ),
             ranks,
             steps: [step.step; 2],
-            advice: format!("Run :inspect {}, and mend or drop the rows that it names.", step.step),
+            advice: format!(
+                "Run :inspect {}, which tells whether the rows, the precision or the model is at fault.",
+                step.step
+            ),
         };
         if normal.is_empty() {
             self.pending_spikes.push_back(finding)

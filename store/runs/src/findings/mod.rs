@@ -3,25 +3,38 @@
 //! A finding is a pure function of the events up to a step. The detectors see each step once, as it is recorded, and
 //! each finding is stored with the steps at which it holds. So asking for them costs nothing by the run's length.
 
+mod broadcast;
 mod failures;
+mod imported;
 mod log;
 mod loss;
+mod loss_trend;
+mod memory_creep;
+mod not_learning;
+mod overfitting;
 mod pytorch_advice;
+mod rate_too_high;
 mod replica_drift;
 mod routine_overflow;
+mod same_data;
 mod scale_collapse;
 mod skipped_steps;
+mod slowdown;
 mod stalls;
 mod timing;
 mod underflow;
+mod vanishing_gradient;
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use rankbook_events::{Event, RunSetup};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use imported::of_import;
 pub(crate) use log::StoredFinding;
 use log::{FindingId, FindingLog};
+pub(crate) use loss::UNSTABLE_ADVICE;
 
 use crate::Run;
 use crate::aggregator::MergedStep;
@@ -71,6 +84,16 @@ findings! {
     NoUpdates: Error,
     StepFailed: Error => failures::FailureDetector,
     CheckpointFailed: Error,
+    // The next detector leaves out the layers that this one has explained.
+    VanishingGradient: Warning => vanishing_gradient::VanishingDetector,
+    NotLearning: Warning => not_learning::NotLearningDetector,
+    RateTooHigh: Warning => rate_too_high::RateDetector,
+    Overfitting: Warning => overfitting::OverfittingDetector,
+    MemoryCreep: Warning => memory_creep::MemoryDetector,
+    Slowdown: Warning => slowdown::SlowdownDetector,
+    SameData: Warning => same_data::SameDataDetector,
+    Broadcast: Warning => broadcast::BroadcastDetector,
+    Unstable: Warning, // `Detectors::loss` raises this one.
 }
 
 /// Watches one run as it is recorded, and raises findings in the log.
@@ -103,6 +126,67 @@ pub fn until(run: &Run, step: u64) -> Vec<Finding> {
     findings.extend(routine_overflow::find(run, step, &findings));
     findings.sort_by_key(|finding| (finding.kind.level(), finding.steps));
     findings
+}
+
+/// Tells which of a run's warnings and errors are new since it last looked.
+#[derive(Default)]
+pub struct NewFindings {
+    places: BTreeSet<usize>,
+    /// A finding that is withdrawn and raised again from the same step is not new.
+    starts: BTreeSet<(Kind, u64, Vec<u32>)>,
+}
+
+impl NewFindings {
+    pub fn take(&mut self, run: &Run) -> Vec<Finding> {
+        let unseen = run.contents.findings.iter().enumerate().filter(|(place, _)| !self.places.contains(place));
+        let mut new = Vec::from_iter(unseen.filter_map(|(place, stored)| Some((place, stored.as_of(run.steps())?))));
+        new.retain(|(place, finding)| {
+            self.places.insert(*place);
+            let ranks = if finding.kind == Kind::ScaleCollapse { Vec::new() } else { finding.ranks.clone() };
+            self.starts.insert((finding.kind, finding.steps[0], ranks)) || finding.kind == Kind::NotLearning
+        });
+        new.into_iter().map(|(_, finding)| finding).collect()
+    }
+}
+
+impl Kind {
+    /// Says what has happened, for a reader who does not know the name.
+    pub fn meaning(self) -> &'static str {
+        match self {
+            Self::RoutineOverflow => "The loss scale has skipped a few steps, as it normally does.",
+            Self::ScaleCollapse => "Gradients kept overflowing, and a lower loss scale did not help.",
+            Self::BadBatch => "The loss of one batch was far off, or not a number.",
+            Self::Diverged => "The loss went up, and stayed there.",
+            Self::Underflow => "Gradients are too small for f16, and are being lost.",
+            Self::Straggler => "One rank is slower than the others, which wait for it.",
+            Self::InputBound => "The ranks spend much of each step waiting for data.",
+            Self::ReplicaDrift => "The ranks' copies of the model are no longer the same.",
+            Self::RankLost => "The process of a rank has died.",
+            Self::Hang => "Ranks are waiting for one that does not come.",
+            Self::NanGradient => "A gradient was not a number, though the loss was.",
+            Self::NoUpdates => "Every step is being skipped, so the model does not change.",
+            Self::StepFailed => "An error has stopped training.",
+            Self::CheckpointFailed => "The model could not be saved.",
+            Self::VanishingGradient => "Almost no gradient reaches the first layers.",
+            Self::NotLearning => "Weights that should train do not move.",
+            Self::RateTooHigh => "The learning rate is too high.",
+            Self::Overfitting => "The model is getting worse on rows that it does not train on.",
+            Self::MemoryCreep => "Memory use keeps growing.",
+            Self::Slowdown => "Steps have become slower on every rank.",
+            Self::SameData => "Several ranks train on the same rows.",
+            Self::Broadcast => "The loss compares tensors of the wrong shapes.",
+            Self::Unstable => "The loss jumped after it had fallen to almost 0.",
+        }
+    }
+
+    /// Whether the finding is about the loss or the updates of its own steps, and not about the run as a whole.
+    pub(crate) fn spoils_steps(self) -> bool {
+        use Kind::*;
+        matches!(
+            self,
+            ScaleCollapse | BadBatch | Diverged | NanGradient | NoUpdates | RateTooHigh | Unstable | StepFailed
+        )
+    }
 }
 
 impl fmt::Display for Kind {
@@ -162,6 +246,7 @@ impl Detectors {
     }
 
     pub(crate) fn on_step(&mut self, step: &MergedStep) {
+        self.log.losses.add(step);
         self.loss.on_step(step, &mut self.log);
         self.others.iter_mut().for_each(|detector| detector.on_step(step, &mut self.log));
     }

@@ -10,7 +10,13 @@ pub(super) fn for_finding(finding: &Finding) -> Option<String> {
     let step = finding.steps[0];
     Some(match finding.kind {
         Kind::BadBatch => {
-            format!("Look at the inputs and the targets of that rank in step {step}, and mend or drop them.")
+            format!(
+                "Look at the inputs and the targets of that rank in step {step}. If they are sound, the model's own \
+                 arithmetic has failed on them."
+            )
+        }
+        Kind::Diverged if !finding.advice.contains(":rewind") => {
+            format!("Look at the inputs of step {step}. {FIND_THE_OPERATION}")
         }
         Kind::Diverged => format!(
             "Resume from a checkpoint from before step {}. Unless an earlier finding names the cause, lower the \
@@ -34,6 +40,6 @@ pub(super) fn for_finding(finding: &Finding) -> Option<String> {
             format!("Mend the cause, and resume from the last checkpoint.{}", sigkill_hint(&finding.evidence))
         }
         Kind::Hang => "See what that rank is doing. Every rank must make the same calls in the same order.".to_owned(),
-        Kind::RoutineOverflow | Kind::Straggler | Kind::StepFailed | Kind::CheckpointFailed => return None,
+        _ => return None,
     })
 }

@@ -47,7 +47,10 @@ impl Detector for ScaleCollapseDetector {
         let streak = self.streak.get_or_insert_with(|| (overflow.clone(), decision.loss_scale)).clone();
         let cut = step.scale_change.map(|change| change.to);
         let start = match (self.scaling, cut) {
-            (Scaling::Dynamic, Some(scale)) => self.fall_to(scale).or((scale <= 1.0).then_some(streak)),
+            // A loss of nearly 0 has driven the scale up, and its fall back does no harm.
+            (Scaling::Dynamic, Some(scale)) => {
+                self.fall_to(scale).filter(|_| log.losses.recent_fit().is_none()).or((scale <= 1.0).then_some(streak))
+            }
             // A dynamic scale at its floor is never cut, so it is judged like a fixed one.
             (Scaling::Fixed | Scaling::Dynamic, _) => (step.step + 1 == streak.0.step + FIXED_SKIPS).then_some(streak),
             (Scaling::Off, _) => None,
@@ -92,8 +95,8 @@ fn describe((first, from): &(Overflow, f32), to: Option<f32>, ranks: &BTreeSet<u
         Some(to) => (
             format!("the scale fell from {from} to {}", power_of_two(to)),
             match to <= 1.0 {
-                true => format!("No scale fits. {SLOPE_ADVICE} If there is none, lower the learning rate."),
-                false => "The gradients grew suddenly. Lower the learning rate, or use bf16.".to_owned(),
+                true => format!("No scale fits. {SLOPE_ADVICE}"),
+                false => "The gradients grew suddenly. If the loss rose too, lower the learning rate.".to_owned(),
             },
         ),
         None => (
@@ -110,7 +113,7 @@ fn describe((first, from): &(Overflow, f32), to: Option<f32>, ranks: &BTreeSet<u
             Origin::Forward => {
                 format!("The loss itself is not finite, so no smaller scale will help. Run :inspect {}.", first.step)
             }
-            _ => format!("{advice} :inspect {} names the layer.", first.step),
+            _ => format!("{advice} :inspect {} names the cause.", first.step),
         },
     }
 }

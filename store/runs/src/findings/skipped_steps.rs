@@ -47,7 +47,7 @@ fn describe(kind: Kind, first: &Overflow, last: u64) -> Finding {
         ranks: first.ranks.clone(),
         steps: [first.step, last],
         evidence: format!("no update, since the gradient of {tensors} was not finite on {ranks}, though the loss was"),
-        advice: format!("{SLOPE_ADVICE} :inspect {} names the layer.", first.step),
+        advice: format!("{SLOPE_ADVICE} :inspect {} names the cause.", first.step),
     }
 }
 

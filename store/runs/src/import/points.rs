@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use rankbook_events::{RunId, RunSetup, Scaling, series};
+use rankbook_events::{RunId, RunSetup, series};
 
 use super::ImportResult;
 use crate::format::MAX_RANKS;
 use crate::run::IMPORTED;
 use crate::text::{count, escape_controls, step_range};
 use crate::update::Fact;
-use crate::{Extent, Header, Name, Note, NoteKind, OfRun, Run, State, Update};
+use crate::{Extent, Header, Name, Note, NoteKind, OfRun, Run, State, Update, findings};
 
 const MAX_POINTS: u64 = 20_000_000;
 const MAX_NAMES: usize = 2000;
@@ -22,6 +22,8 @@ const MAX_STEP: u64 = 1 << 53;
 pub(super) struct ImportedPoints {
     /// Each point's step, wall time and value, by name and rank.
     series: BTreeMap<String, BTreeMap<Option<u32>, Vec<TimedPoint>>>,
+    /// How many of those names are figures of parameters, which the limit on names leaves out.
+    tensor_names: usize,
     ranks: u32,
     count: u64,
     pub(super) remarks: Vec<String>,
@@ -34,15 +36,21 @@ impl ImportedPoints {
     pub(super) fn add(&mut self, name: &str, rank: Option<u32>, step: u64, time: f64, value: f32) -> ImportResult {
         if !self.series.contains_key(name) {
             series::check_name(name)?;
+            self.tensor_names += usize::from(rank.is_none() && Name::of_exported_tensor(name).is_some());
             self.series.insert(name.to_owned(), BTreeMap::new());
         }
         self.count += 1;
         self.ranks = self.ranks.max(rank.unwrap_or(0).saturating_add(1));
+        let names = (self.series.len() - self.tensor_names) as u64;
         let limits = [
             (self.count, MAX_POINTS, "points"),
-            (self.series.len() as u64, MAX_NAMES as u64, "names of series"),
+            (names, MAX_NAMES as u64, "names of series"),
             (self.ranks.into(), MAX_RANKS.into(), "ranks"),
-            (self.series.len() as u64 * u64::from(self.ranks), MAX_SERIES as u64, "series of all ranks together"),
+            (
+                names * u64::from(self.ranks) + self.tensor_names as u64,
+                MAX_SERIES as u64,
+                "series of all ranks together",
+            ),
             (step, MAX_STEP, "steps"),
         ];
         if let Some((_, limit, what)) = limits.iter().find(|(found, limit, _)| found > limit) {
@@ -70,10 +78,9 @@ impl ImportedPoints {
             ranks: self.ranks,
             backend: IMPORTED.to_owned(),
             precision: String::new(),
-            scaling: Scaling::Off,
-            by_hand: false,
-            pytorch: None,
+
             settings: vec![("source".to_owned(), source.display().to_string())],
+            ..RunSetup::default()
         };
         let header = Header { id: RunId::random().to_string(), parent: None, started: chrono::Utc::now(), setup };
         let mut run = Run { state: State::Finished, ..Run::new(header) };
@@ -85,9 +92,12 @@ impl ImportedPoints {
                 pairs.for_each(|pair| repeats.add(&name, pair[0].0));
                 let mut update = Update::default();
                 update.facts.extend(points.last().map(|(step, ..)| Fact::Reached(*step)));
-                let kind = if rank.is_some() { Name::ByRank } else { Name::Whole };
+                let kind = match rank {
+                    Some(_) => Name::ByRank(name.clone()),
+                    None => Name::of_exported_tensor(&name).unwrap_or(Name::Whole(name.clone())),
+                };
                 let points = points.into_iter().map(|(step, _, value)| (rank.unwrap_or(0), step, value));
-                update.add(kind(name.clone()), points);
+                update.add(kind, points);
                 run.apply(update);
             }
         }
@@ -104,6 +114,7 @@ impl ImportedPoints {
             self.remarks.iter().map(|text| Fact::Note(Note { step: 0, kind: NoteKind::Import, text: text.clone() }));
         update.facts.extend(notes);
         run.apply(update);
+        run.apply(Update { facts: findings::of_import(&run), ..Update::default() });
         Ok((run, self.remarks))
     }
 }

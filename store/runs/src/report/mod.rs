@@ -3,6 +3,8 @@
 mod html;
 mod inspection;
 mod json;
+mod layers;
+mod sweep;
 
 use std::fmt::Write;
 
@@ -10,7 +12,9 @@ use rankbook_events::{RankSet, Scaling, series};
 
 pub use html::html;
 pub use inspection::{inspection, inspection_with_texts};
-pub use json::{entry_json, json};
+pub(crate) use json::{change, number as json_number};
+pub use json::{entry_json, finding_json, json};
+pub use sweep::{html_of_several, text_of_several};
 
 use crate::text::{self, count, number};
 use crate::{NoteKind, OfRun, Run, State, findings, quantile};
@@ -21,7 +25,7 @@ const MAX_LISTED: usize = 20;
 const RECENT_STEPS: u64 = 10_000;
 
 /// A table's column alignment, its rows with the titles first, and the number of rows that were left out.
-struct ReportTable(&'static str, Vec<Vec<String>>, usize);
+struct ReportTable(String, Vec<Vec<String>>, usize);
 
 pub fn text(run: &Run) -> String {
     let mut out = text::table("ll", &facts(run));
@@ -35,7 +39,7 @@ pub fn text(run: &Run) -> String {
         let _ = write!(out, "\n{}\n", inspection(inspected).join("\n"));
     }
     for ReportTable(alignment, rows, more) in tables(run) {
-        let _ = write!(out, "\n{}{}", text::table(alignment, &rows), not_shown(more));
+        let _ = write!(out, "\n{}{}", text::table(&alignment, &rows), not_shown(more));
     }
     out
 }
@@ -72,8 +76,7 @@ pub fn facts(run: &Run) -> Vec<Vec<String>> {
         facts.push(("steps", format!("{}, with {} updates", count(steps), count(run.updates_until(steps)))));
         facts.push(("loss", format!("{first} at first, {last} at last")));
     }
-    facts.extend(header.setup.pytorch.iter().map(|version| ("PyTorch", version.clone())));
-    facts.extend(header.parent.iter().map(|parent| ("parent", parent.clone())));
+    facts.extend(run.origin().map(|origin| ("parent", origin)));
     facts.extend(run.missing_history().map(|missing| ("history", missing)));
     let hosts = (0..run.ranks()).filter_map(|rank| Some((rank, &run.placement(rank)?.host)));
     facts.extend(RankSet::group(hosts).iter().map(|(ranks, host)| ("host", format!("{host}, with {ranks}"))));
@@ -81,24 +84,31 @@ pub fn facts(run: &Run) -> Vec<Vec<String>> {
         let changes = run.scale_changes_in(1..=steps).len();
         facts.push(("last scale", format!("{}, after {changes} changes", text::scale(scale))));
     }
-    let recent = run.of_run(OfRun::StepUs).values(steps.saturating_sub(RECENT_STEPS)..=steps);
-    facts.extend(quantile(&recent, 0.5).map(|median| ("median step", text::duration(median))));
+    facts.extend(median_step(run).map(|median| ("median step", text::duration(median))));
     facts.extend(run.notes().filter_map(|note| match note.kind {
         NoteKind::LossReplaced => Some(("set_loss", format!("after step {}", count(note.step)))),
         NoteKind::Import => Some(("import", note.text.clone())),
         NoteKind::Set => Some(("changed", format!("{} after step {}", note.text, count(note.step)))),
         NoteKind::SkippedByUser => Some((":skip", format!("step {}", count(note.step + 1)))),
-        NoteKind::Cell(_) | NoteKind::Output | NoteKind::Paused | NoteKind::Inspected(_) => None,
+        _ => None,
     }));
     if run.missing_events() > 0 {
         facts.push(("missing", format!("{} events were not recorded", count(run.missing_events()))));
     }
-    facts.extend(header.setup.settings.iter().map(|(name, value)| (name.as_str(), value.clone())));
+    let settings = header.setup.hyperparameters.iter().chain(&header.setup.settings).chain(&header.setup.versions);
+    facts.extend(settings.map(|(name, value)| (name.as_str(), value.clone())));
     facts.into_iter().map(|(name, value)| vec![name.to_owned(), value]).collect()
 }
 
+/// The median of the last steps' times, in microseconds.
+fn median_step(run: &Run) -> Option<f32> {
+    quantile(&run.of_run(OfRun::StepUs).values(run.steps().saturating_sub(RECENT_STEPS)..=run.steps()), 0.5)
+}
+
 fn tables(run: &Run) -> impl Iterator<Item = ReportTable> {
-    [overflows(run), collectives(run), whole_series(run)].into_iter().filter(|table| table.1.len() > 1)
+    [evaluations(run), other_series(run), overflows(run), collectives(run)]
+        .into_iter()
+        .filter(|table| table.1.len() > 1)
 }
 
 fn titles<const N: usize>(titles: [&str; N]) -> Vec<Vec<String>> {
@@ -120,7 +130,7 @@ fn overflows(run: &Run) -> ReportTable {
             overflow.tensors_in_brief(),
         ]
     }));
-    ReportTable("rllll", rows, overflows.len().saturating_sub(MAX_LISTED))
+    ReportTable("rllll".to_owned(), rows, overflows.len().saturating_sub(MAX_LISTED))
 }
 
 fn collectives(run: &Run) -> ReportTable {
@@ -129,17 +139,26 @@ fn collectives(run: &Run) -> ReportTable {
         let time = |share| totals.durations_us.quantile(share).map_or(String::new(), text::duration);
         vec![op.to_string(), count(totals.calls), text::bytes(totals.bytes), time(0.5), time(0.99)]
     }));
-    ReportTable("lrrrr", rows, 0)
+    ReportTable("lrrrr".to_owned(), rows, 0)
 }
 
-/// Tabulates the evaluations or, for an imported run, all series.
-fn whole_series(run: &Run) -> ReportTable {
+fn evaluations(run: &Run) -> ReportTable {
+    let mut rows = titles(["evaluation", "best", "at step", "last"]);
+    rows.extend(run.evaluations().into_iter().map(|it| {
+        let cells = [it.best.map(number), run.best_step(&it).map(count), it.last.map(number)];
+        [it.name].into_iter().chain(cells.map(|cell| cell.unwrap_or("-".to_owned()))).collect()
+    }));
+    ReportTable("lrrr".to_owned(), rows, 0)
+}
+
+/// Tabulates the series of an imported run, which has little else.
+fn other_series(run: &Run) -> ReportTable {
     let mut rows = titles(["series", "points", "last step", "last value"]);
     let names = run.names().filter_map(|name| Some((name, name.shown()?)));
-    for (name, shown) in names.filter(|(_, shown)| run.is_imported() || shown.starts_with(series::EVALUATIONS)) {
+    for (name, shown) in names.filter(|(_, shown)| run.is_imported() && !crate::evaluations::is_evaluation(shown)) {
         let points: u64 = run.all(name).iter().map(|series| series.extent(0..=u64::MAX).count()).sum();
         let last = run.all(name).iter().find_map(|series| series.last_in(0..=u64::MAX));
         rows.extend(last.map(|(step, value)| vec![shown.to_owned(), count(points), count(step), number(value)]));
     }
-    ReportTable("lrrr", rows, 0)
+    ReportTable("lrrr".to_owned(), rows, 0)
 }

@@ -5,17 +5,23 @@ use rankbook_runs::findings::Level;
 use rankbook_runs::{Name, OfRun, text};
 use ratatui::prelude::{Buffer, Rect, Style};
 
+use crate::dashboard::Screen;
 use crate::view::chart::{self, Line, Stroke};
 use crate::view::paint::Paint;
 use crate::view::{Pane, Scene};
 
 /// With more ranks than this, their losses are drawn as a band.
 const MAX_LINES: usize = 4;
-const SMOOTHINGS: [f64; 4] = [0.0, 0.6, 0.9, 0.99];
 
 pub(super) fn draw(scene: &Scene<'_>, pane: Pane, buffer: &mut Buffer) {
     let name = charted(scene);
-    let smoothing = SMOOTHINGS[scene.dashboard.smoothing % SMOOTHINGS.len()];
+    let smoothing = chart::smoothing(
+        scene,
+        scene.run.ranks() > 1
+            && !has_band(scene, &name)
+            && !is_sparse(scene, &name)
+            && chart::is_noisy(scene.run.series(&name, 0), scene.run.steps()),
+    );
     let shown = name.shown().unwrap_or_default();
     let evaluated = scene.run.whole(&format!("{}{shown}", series::EVALUATIONS));
     let has_band = has_band(scene, &name);
@@ -54,7 +60,8 @@ pub(super) fn charted(scene: &Scene<'_>) -> Name {
     let loss = scene.run.loss_name();
     let names: Vec<&Name> =
         [&loss].into_iter().chain(scene.run.names().filter(|name| name.shown().is_some() && **name != loss)).collect();
-    names[scene.dashboard.series.rem_euclid(names.len() as isize) as usize].clone()
+    names[scene.dashboard.screen_states[Screen::Overview as usize].series.rem_euclid(names.len() as isize) as usize]
+        .clone()
 }
 
 pub(super) fn value(scene: &Scene<'_>, name: &Name, rank: usize) -> String {

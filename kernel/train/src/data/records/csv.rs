@@ -103,7 +103,8 @@ impl Table {
         let (dtypes, fields): (Vec<DType>, Vec<String>) = typed.unzip();
         let table = self.clone();
         let decimal = self.decimal_of(self.open(&fields)?);
-        Ok(Records::new(self.columns.iter().map(|(column, _)| column.clone()).collect(), move || {
+        let columns = self.columns.iter().map(|(column, fields)| Column { fields: fields.clone(), ..column.clone() });
+        Ok(Records::new(columns.collect(), move || {
             let OpenTable { names, delimiter, indices, rows } = table.open(&fields)?;
             let (table, dtypes) = (table.clone(), dtypes.clone());
             Ok(Box::new(rows.map(move |row| {

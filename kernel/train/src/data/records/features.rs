@@ -55,7 +55,7 @@ fn rows_of(Record { values, location }: Record, columns: &[Column]) -> Result<Ve
         if dtype != column.dtype || bytes.len() != rows.len() * column.bytes() {
             let found = dtype.as_str();
             let count = bytes.len() / dtype.size_in_bytes();
-            let Column { name, dtype, shape } = column;
+            let Column { name, dtype, shape, .. } = column;
             let rows = rows.len();
             refuse!("{location}: {name:?} has {count} {found}, where {rows} × {} {shape:?} are due", dtype.as_str());
         }

@@ -47,11 +47,13 @@ struct Column {
     dtype: DType,
     /// The shape of one row.
     shape: Vec<usize>,
+    /// The names of a table's fields that make the column.
+    fields: Vec<String>,
 }
 
 impl Column {
     fn new(name: &str, dtype: DType, shape: &[usize]) -> Self {
-        Self { name: name.to_owned(), dtype, shape: shape.to_vec() }
+        Self { name: name.to_owned(), dtype, shape: shape.to_vec(), fields: Vec::new() }
     }
 
     fn bytes(&self) -> usize {
@@ -157,7 +159,9 @@ impl Records {
             host_memory::write(&tensor, |part: &mut [u8]| part.copy_from_slice(&bytes))?;
             Ok((column.name.clone(), tensor))
         };
-        Dataset::new(self.columns.iter().zip(by_column).map(tensor).collect::<Result<Vec<_>>>()?)
+        let mut dataset = Dataset::new(self.columns.iter().zip(by_column).map(tensor).collect::<Result<Vec<_>>>()?)?;
+        dataset.fields = Arc::new(self.columns.iter().map(|it| (it.name.clone(), it.fields.clone())).collect());
+        Ok(dataset)
     }
 }
 

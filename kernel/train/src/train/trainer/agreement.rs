@@ -20,7 +20,8 @@ pub(crate) struct LocalStats {
     /// The values of the tensors that `take` was given.
     pub(crate) values: Vec<f64>,
     overflow_flags: Vec<f64>,
-    squares: Vec<f64>,
+    /// The sum of squares of each slot's reduced and unscaled gradient.
+    pub(super) squares: Vec<f64>,
     ranges: Vec<f64>,
 }
 

@@ -7,6 +7,7 @@ mod buffers;
 pub(crate) mod closure_state;
 pub(crate) mod evaluate;
 mod evaluated_sets;
+mod layer_health;
 mod means;
 pub(crate) mod moments;
 
@@ -49,6 +50,7 @@ pub use step::Step;
 pub(crate) use step::{DryRun, StepProbe};
 pub(crate) use train_step::StepOptions;
 
+use crate::core::user_calls::PairwiseBroadcast;
 use crate::core::{Context, Group};
 use crate::data::{Batch, RankLoader};
 use crate::model::{Parameter, Params};
@@ -91,6 +93,12 @@ pub(crate) struct StepCache {
     /// The timings of the current step's backward passes.
     pass_timings: Vec<(BackwardTarget, Vec<f64>)>,
     last_finite_loss: f64,
+    /// The number of steps that have been recorded, and the learning rate at the last sample of the layers.
+    recorded_steps: u64,
+    sampled_lr: Option<f64>,
+    /// The moving average of each slot's gradient norm.
+    usual_gradient_norms: BTreeMap<BackwardTarget, Vec<f32>>,
+    reported_broadcasts: Vec<PairwiseBroadcast>,
     logged_names: BTreeSet<String>,
 }
 

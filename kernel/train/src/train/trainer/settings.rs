@@ -13,6 +13,7 @@ use crate::{Result, refuse};
 
 pub(crate) struct Settings {
     pub(crate) name: String,
+    pub(crate) hyperparameters: Vec<(String, String)>,
     /// The default group comes first.
     pub(crate) groups: Vec<ParameterGroup>,
     pub(crate) schedule: Option<Schedule>,
@@ -124,6 +125,8 @@ impl Settings {
             scaling: self.loss_scale.scaling,
             by_hand: self.has_custom_step,
             pytorch: None,
+            hyperparameters: self.hyperparameters.clone(),
+            versions: vec![("rankbook".to_owned(), env!("CARGO_PKG_VERSION").to_owned())],
             settings: shown.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
         }
     }

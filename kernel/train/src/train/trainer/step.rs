@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use candle_core::Tensor;
-use rankbook_events::{GradientRange, Overflow, Phase};
+use rankbook_events::{GradientRange, Overflow, Phase, layers};
 
+use super::layer_health::LayerSample;
 use super::means::{BatchMean, PooledMean};
 use super::undo::Undo;
 use super::{BackwardTarget, ControlFlags, StepCache, TrainerCore, stale_graph};
-use crate::core::{ForwardScope, Group};
+use crate::core::{ForwardScope, Group, user_calls};
 use crate::data::{Batch, BatchRows, LoggedValues};
 use crate::model::{Parameter, Params};
 use crate::train::gradients::{self, Buckets, ReductionGroup};
@@ -107,6 +108,11 @@ pub(crate) struct StepFindings {
     pub(super) overflow: Option<Overflow>,
     pub(super) squares: f64,
     pub(super) ranges: Vec<GradientRange>,
+    /// This is `None` unless the layers are sampled in this step.
+    pub(super) layers: Option<LayerSample>,
+    pub(super) gradient_jumps: Vec<(String, f32)>,
+    /// A hash of the step's first batch, in the steps whose rows are compared between the ranks.
+    pub(super) rows_hash: Option<u64>,
     /// The error that kept the owners' new weights from reaching this rank.
     pub(super) broadcast_error: Option<candle_core::Error>,
 }
@@ -131,6 +137,10 @@ impl<'a> Step<'a> {
         if dry_run.is_some() {
             forward_context.look_for_failed_block();
         }
+        user_calls::take_broadcasts();
+        let lr = settings.scheduled_lr(&trainer.state.borrow().optimizers[0], 0);
+        let is_due = layers::is_due(number) || cache.sampled_lr.is_none_or(|sampled| lr > 2.0 * sampled);
+        let layers = (is_due && dry_run.is_none()).then(LayerSample::default);
         Ok(Self {
             trainer,
             cache,
@@ -147,7 +157,7 @@ impl<'a> Step<'a> {
             missed_updates: BTreeMap::new(),
             update_log: stale_graph::UpdateLog::new(),
             undo: settings.needs_undo().then(Undo::default),
-            findings: StepFindings::default(),
+            findings: StepFindings { layers, ..StepFindings::default() },
             requests,
             dry_run,
         })
@@ -180,6 +190,11 @@ impl<'a> Step<'a> {
         };
         let batch =
             Batch::new(&rows.data, params.precision().dtype(), &trainer.context.device, self.number, true, &log)?;
+        // Hashing rows that are on a GPU would wait for it.
+        let is_on_host = || rows.data.columns().iter().all(|(_, column)| column.device().is_cpu());
+        if self.rows.is_empty() && self.compares_inputs() && is_on_host() {
+            self.findings.rows_hash = Some(rows.data.fingerprint()?);
+        }
         self.tokens += if is_repeated { 0 } else { rows.data.tokens };
         self.rows.push(rows.row_ids);
         self.logs.push(log);
@@ -230,6 +245,12 @@ impl<'a> Step<'a> {
         }
         logged.keys().try_for_each(|name| self.cache.note_logged_name(name))?;
         Ok(logged.into_iter().collect())
+    }
+
+    /// Returns whether the ranks should have different rows, and this is one of the steps in which that is checked.
+    pub(super) fn compares_inputs(&self) -> bool {
+        let is_full = self.cache.rank_loader.as_ref().is_some_and(|loader| loader.is_full());
+        self.cache.recorded_steps < layers::COMPARED_STEPS && self.world.size() > 1 && !is_full
     }
 
     /// Returns the count that has the weight 1, which is the same on every rank.

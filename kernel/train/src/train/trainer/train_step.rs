@@ -17,7 +17,7 @@ use super::means::{BatchMean, PooledMean};
 use super::step::{Accumulated, LocalMeans};
 use super::{
     BackwardTarget, CustomStep, DryRun, LossFn, Step, StepOutcome, StepRunner, TrainerCore, as_scalar, buffers,
-    step_events,
+    layer_health, step_events,
 };
 use crate::core::GradMode;
 use crate::model::{ParamKind, Parameter};
@@ -247,7 +247,12 @@ impl Step<'_> {
 
         // 4. On overflow every rank skips the update. 5. Otherwise it clips, and updates the weights.
         if self.findings.overflow.is_none() {
-            self.update(target, &buckets, &agreed)?;
+            if self.dry_run.is_none() {
+                let averages = self.cache.usual_gradient_norms.entry(target).or_default();
+                let jumps = layer_health::find_jumps(context.rank(), &buckets, &local.squares, averages);
+                self.findings.gradient_jumps.extend(jumps);
+            }
+            self.update(target, &buckets, &agreed, &local.squares)?;
         }
         self.update_log.add(buckets);
         Ok((means, agreed))

@@ -1,19 +1,27 @@
 //! Applies the optimizers to gradients that the ranks have agreed on.
 
 use candle_core::Tensor;
+use rankbook_events::layers::TensorSample;
 
 use super::agreement::Agreement;
 use super::undo::Undo;
-use super::{BackwardTarget, Step, owners};
+use super::{BackwardTarget, Step, layer_health, owners};
 use crate::core::{Group, ParamTensors};
-use crate::model::{RowTensors, UndoMode, UpdateArgs};
+use crate::model::{Parameter, RowTensors, UndoMode, UpdateArgs};
 use crate::train::gradients::{Buckets, GradientSlot, Reducer};
 use crate::train::{AnyOptimizer, BuiltInOptimizer};
 use crate::{Result, refuse};
 
 impl Step<'_> {
+    /// `squares` has the sum of squares of each slot's gradient.
     #[track_caller]
-    pub(crate) fn update(&mut self, target: BackwardTarget, buckets: &Buckets, agreed: &Agreement) -> Result<()> {
+    pub(crate) fn update(
+        &mut self,
+        target: BackwardTarget,
+        buckets: &Buckets,
+        agreed: &Agreement,
+        squares: &[f64],
+    ) -> Result<()> {
         let trainer = self.trainer;
         let assignments = &self.cache.plans[&target].assignments;
         let assigned_slots = || buckets.slots.iter().zip(assignments);
@@ -29,8 +37,10 @@ impl Step<'_> {
         let old_masters = old_masters.collect::<Result<Vec<_>>>()?;
         // A server may be lost, so its tables are updated before any parameter that the ranks could not restore.
         let (served, local): (Vec<_>, Vec<_>) =
-            assigned_slots().zip(&agreed.is_used).partition(|((it, _), _)| it.parameter.server_table().is_some());
-        for ((slot, assigned), is_used) in served.into_iter().chain(local) {
+            (0..buckets.slots.len()).partition(|&index| buckets.slots[index].parameter.server_table().is_some());
+        let mut awaiting_adasum = Vec::new();
+        for index in served.into_iter().chain(local) {
+            let (slot, assigned, is_used) = (&buckets.slots[index], &assignments[index], agreed.is_used[index]);
             let key = (assigned.group, slot.parameter.name.clone());
             if !is_used {
                 *self.missed_updates.entry(key).or_default() += 1;
@@ -49,7 +59,23 @@ impl Step<'_> {
                 update: UpdateArgs { lr, number, clip, is_dense: settings.reducer.is_adasum() },
             };
             let is_owner = assigned.owner.is_none_or(|owner| owner == trainer.context.rank());
+            let is_measured = layer_health::is_measured_by(trainer.context.rank(), slot, index, assigned.owner);
+            let layers = self.findings.layers.as_mut().filter(|_| is_measured);
+            let Parameter { name, master, .. } = &slot.parameter;
+            let has_weights = !slot.parameter.is_table() && master.elem_count() > 0;
+            let old = (layers.is_some() && has_weights).then(|| master.force_contiguous()).transpose()?;
             change.apply(&self.world, self.undo.as_mut(), is_owner)?;
+            if let Some(layers) = layers {
+                let sample = TensorSample {
+                    tensor: name.clone(),
+                    // The slots are in the order of the backward pass.
+                    depth: (buckets.slots.len() - 1 - index) as u32,
+                    lr: lr as f32,
+                    gradient_squares: squares[index] * agreed.correction.powi(2),
+                    weight_and_update_squares: None,
+                };
+                if is_delta { awaiting_adasum.push((sample, old, master)) } else { layers.add(sample, old, master)? }
+            }
         }
         trainer.context.gathered.release()?;
         for (group, count) in self.updates.iter_mut().enumerate() {
@@ -64,6 +90,9 @@ impl Step<'_> {
             // A collective on a GPU has only been queued, and may still fail.
             trainer.context.wait_for_device()?;
             slots().zip(deltas).try_for_each(|((it, old), delta)| it.set(&(old - delta.to_device(old.device())?)?))?;
+        }
+        if let Some(layers) = &mut self.findings.layers {
+            awaiting_adasum.into_iter().try_for_each(|(sample, old, master)| layers.add(sample, old, master))?;
         }
         let owned = assigned_slots().filter_map(|(slot, assigned)| Some((&slot.parameter, assigned.owner?)));
         match owners::broadcast_owned(trainer, owned) {

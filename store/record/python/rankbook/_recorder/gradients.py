@@ -46,6 +46,9 @@ class Survey:
                     figures += [sample.count_nonzero(), (sample >= SMALLEST_NORMAL_F16).sum()]
                 self.ranges.append((name, readback.copy(torch.stack([figure.float() for figure in figures]))))
 
+    def norms_by_name(self) -> dict[str, float]:
+        return {self.names[index]: it for indices, copied in self.norms for index, it in zip(indices, read(copied))}
+
     def message(self) -> dict[str, object]:
         norms = sorted(pair for indices, copied in self.norms for pair in zip(indices, read(copied)))
         return {

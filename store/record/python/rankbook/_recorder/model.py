@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 WRAPPER_PARTS = ("_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_forward_module.")
 PRECISIONS = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
 MAX_GRAPH_NODES = 1000
+PLAIN = (int, float, tuple)
 
 
 def parameters_of(optimizers: Iterable[torch.optim.Optimizer]) -> list[torch.Tensor]:
@@ -44,6 +45,9 @@ class Model:
             number = f"[{self.titles[:index].count(title)}]" if self.titles.count(title) > 1 else ""
             prefix = f"{title}{number}." if len(models) > 1 else ""
             self.names.update((key, prefix + name) for key, name in names.items())
+        # A module lists its parameters in the order in which they were made, which is usually that of their depth.
+        ordered = dict.fromkeys([key for _, names in models for key in names] + list(self.names))
+        self.depths = {key: depth for depth, key in enumerate(ordered)}
         self.replicated = {key for it in modules if isinstance(it, DistributedDataParallel) for key in replicated(it)}
 
     def has(self, parameter: torch.Tensor) -> bool:
@@ -93,3 +97,12 @@ def updates_of(optimizer: torch.optim.Optimizer) -> int:
     """Returns the count of updates that an optimizer has loaded from a checkpoint, if it keeps one."""
     counts = (state["step"] for state in optimizer.state.values() if isinstance(state, dict) and "step" in state)
     return int(next(counts, 0))
+
+
+def describe_optimizer(optimizer: torch.optim.Optimizer) -> str:
+    """Writes the main settings of the first group as a kernel's trainer does, as in `SGD { lr: 0.1 }`."""
+    group = optimizer.param_groups[0]
+    settings = {**group, "lr": group.get("initial_lr", group.get("lr"))}
+    names = [it for it in ("lr", "momentum", "betas", "eps", "weight_decay") if isinstance(settings.get(it), PLAIN)]
+    fields = ", ".join(f"{name}: {settings[name]}" for name in names)
+    return f"{type(optimizer).__name__} {{ {fields} }}" if fields else type(optimizer).__name__

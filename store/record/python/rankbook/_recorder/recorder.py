@@ -6,6 +6,7 @@ A step ends with `optimizer.step()` or, if its loss was scaled, with `GradScaler
 from __future__ import annotations
 
 import os
+import platform
 import socket
 import sys
 import threading
@@ -16,11 +17,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import link
+import rankbook
+
+from . import layers, link
 from .collectives import Call, Collectives, tensors_in
 from .gradients import Survey, checksum
 from .guard import guarded
-from .model import Model, all_modules, parameters_of, precision_of, updates_of
+from .model import Model, all_modules, describe_optimizer, parameters_of, precision_of, updates_of
 from .readback import Readback, read
 from .reporter import Reporter
 from .step import Step
@@ -45,7 +48,13 @@ class Recorder:
         self.core_waits = CoreWaits()
         self.origin = time.perf_counter()
         self.step = Step(1, Timeline(self.core_waits))
+        self.last_step = self.step
         self.model: Model | None = None
+        # For each optimizer, the last step at which its update was sampled, and its rate then.
+        self.sampled: dict[int, tuple[int, float]] = {}
+        self.last_due = 1
+        self.update: layers.Update | None = None
+        self.jumps = layers.Jumps()
         self.heap_searches = 0
         self.precision: str | None = None
         self.updates_before = 0
@@ -183,6 +192,29 @@ class Recorder:
             return
         self.is_in_optimizer = True
         self.before_unscale(optimizer)
+        self.begin_update(optimizer)
+
+    @guarded("the layers")
+    def begin_update(self, optimizer: torch.optim.Optimizer) -> None:
+        step = self.last_step if self.belongs_to_last_step(optimizer) else self.step
+        self.last_due = step.number if layers.is_due(step.number) else self.last_due
+        lr = optimizer.param_groups[0].get("lr")
+        # Reading a rate that is a tensor would wait for the GPU.
+        lr = lr if isinstance(lr, (int, float)) else 0.0
+        last, last_lr = self.sampled.get(id(optimizer), (0, 0.0))
+        self.update = None
+        if last < self.last_due or lr > 2 * last_lr:
+            self.sampled[id(optimizer)] = (step.number, lr)
+            self.update = layers.Update(optimizer, step.readback)
+
+    @guarded("the layers")
+    def finish_update(self, optimizer: torch.optim.Optimizer) -> None:
+        update, self.update = self.update, None
+        step = self.last_step if self.belongs_to_last_step(optimizer) else self.step
+        if update and step is self.step:
+            self.survey_gradients()
+        if update and self.model:
+            step.layers += update.finish(self.model, self.ranks)
 
     @guarded("the learning rate")
     def note_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
@@ -202,6 +234,7 @@ class Recorder:
         if not self.is_in_optimizer:
             return
         self.is_in_optimizer = False
+        self.finish_update(optimizer)
         if self.belongs_to_last_step(optimizer) or self.step.scale is not None:
             self.stepped.add(id(optimizer))
         else:
@@ -225,13 +258,16 @@ class Recorder:
         step.timeline.enter(FORWARD)
         if step.number == 1:
             self.send_setup()
-        self.step = Step(step.number + 1, Timeline(self.core_waits))
+        self.last_step, self.step = step, Step(step.number + 1, Timeline(self.core_waits))
+        # Another optimizer may yet add its layers to this step, until the next backward pass begins.
+        following = self.step if step.layers and len(self.optimizers) > 1 else step
 
         def is_ready() -> bool:
             is_overdue = time.perf_counter() - step.timeline.last_change > CALL_GRACE_SECONDS
-            return step.readback.is_ready() and (is_overdue or all(call.work is None for call in step.calls))
+            is_whole = (following is step or following.has_backward) and all(call.work is None for call in step.calls)
+            return step.readback.is_ready() and (is_overdue or is_whole)
 
-        self.reporter.add(lambda: {"Step": step.message(self.rank, self.origin)}, is_ready)
+        self.reporter.add(lambda: {"Step": step.message(self.rank, self.origin, self.jumps)}, is_ready)
 
     def send_setup(self) -> None:
         parameters = parameters_of(self.optimizers)
@@ -240,7 +276,9 @@ class Recorder:
             "device": str(self.reporter.device or "cpu"),
             "precision": self.precision or "unknown",
             "has_scaler": self.step.scale is not None,
-            "optimizers": [type(optimizer).__name__ for optimizer in self.optimizers],
+            "optimizers": [describe_optimizer(optimizer) for optimizer in self.optimizers],
+            "hyperparameters": list(rankbook._settings.items()),
+            "versions": [("Python", platform.python_version()), *filter(all, [("CUDA", torch.version.cuda)])],
             "models": self.model.titles if self.model else [],
             "parameters": sum(parameter.numel() for parameter in parameters),
             "updates_before": self.updates_before,

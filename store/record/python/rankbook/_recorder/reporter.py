@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from . import link
+from . import link, memory
 from .collectives import Collectives
 from .guard import guarded
 from .readback import graph_capture
@@ -83,7 +83,7 @@ class Reporter:
             messages = self.take_ready()
             if is_last or time.monotonic() - last_status >= 1:
                 last_status = time.monotonic()
-                status = {**self.collectives.status(), "place": main_thread_place(), "gauges": self.gauges()}
+                status = {**self.collectives.status(), "place": main_thread_place(), "gauges": self.gauges() or {}}
                 messages.append({"Status": status})
             if missing := self.dropped - self.dropped_and_reported:
                 messages.append({"Missing": missing})
@@ -123,12 +123,9 @@ class Reporter:
                 return self.store.check(keys)
         return True
 
+    @guarded("memory")
     def gauges(self) -> dict[str, float]:
-        with open("/proc/self/statm") as file:
-            gauges = {"memory_mib": int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20}
-        if self.device is not None and self.device.type == "cuda":
-            gauges["gpu_memory_mib"] = torch.cuda.memory_reserved(self.device) / 2**20
-        return gauges
+        return memory.gauges(self.device)
 
 
 def ask_to_listen() -> str:

@@ -1,0 +1,58 @@
+//! What several detectors need to know about the course of the loss.
+
+use std::collections::VecDeque;
+
+use rankbook_events::spike;
+
+use crate::aggregator::MergedStep;
+use crate::statistics::median;
+
+#[derive(Default)]
+pub(super) struct LossTrend {
+    /// The first finite loss, averaged over the ranks.
+    pub(super) first: Option<f32>,
+    recent: VecDeque<f32>,
+    /// How many losses in a row have been nearly 0, and the last step at which enough had, with its loss.
+    tiny_losses: u64,
+    fitted_at: Option<(u64, f32)>,
+    pub(super) has_updated: bool,
+}
+
+impl LossTrend {
+    pub(super) fn add(&mut self, step: &MergedStep) {
+        self.has_updated |= step.is_updated();
+        let Some(loss) = step.mean_loss().map(|loss| loss as f32) else { return };
+        self.first = self.first.or(loss.is_finite().then_some(loss));
+        self.recent.push_back(if loss.is_finite() { loss } else { f32::INFINITY });
+        self.recent.drain(..self.recent.len().saturating_sub(spike::FITTED_STEPS as usize));
+        self.tiny_losses = if self.is_below(loss, spike::FITTED_SHARE) { self.tiny_losses + 1 } else { 0 };
+        if self.tiny_losses >= spike::FITTED_STEPS {
+            self.fitted_at = Some((step.step, loss));
+        }
+        self.fitted_at.take_if(|(at, _)| *at + spike::FITTED_WINDOW < step.step);
+    }
+
+    /// The median of the last few losses. One that is not finite counts as infinite.
+    pub(super) fn level(&self) -> Option<f32> {
+        median(&mut Vec::from(self.recent.clone()))
+    }
+
+    /// Whether the loss is now below this share of the first one.
+    pub(super) fn has_fallen_to(&self, share: f32) -> bool {
+        self.level().is_some_and(|level| self.is_below(level, share))
+    }
+
+    /// A recent step at which the model had fitted its rows, and the loss then.
+    pub(super) fn recent_fit(&self) -> Option<(u64, f32)> {
+        self.fitted_at
+    }
+
+    /// Whether the loss had left 0 before the newest step.
+    pub(super) fn was_rising(&self) -> bool {
+        self.recent.iter().rev().skip(1).any(|loss| !self.is_below(*loss, spike::RISING_SHARE))
+    }
+
+    fn is_below(&self, loss: f32, share: f32) -> bool {
+        self.first.is_some_and(|first| loss.abs() < first.abs() * share)
+    }
+}
