@@ -81,6 +81,24 @@ def is_healthy(job: str, steps: list[int]) -> None:
     )
 
 
+def learning(faults: dict[str, dict[str, str]]) -> None:
+    """`faults` has the kinds of finding that each must give, each with a part of its evidence."""
+    output = run(*RECORD, *TORCHRUN, str(JOBS / "learning.py"), *faults).stdout
+    runs = json.loads(run(RANKBOOK, "runs", "--json").stdout)[::-1]
+    assert len(runs) == len(faults), runs
+    for (fault, expected), summary in zip(faults.items(), runs):
+        found = {it["kind"]: it["evidence"] for it in report(summary["id"])["findings"] if it["level"] != "note"}
+        assert found.keys() == expected.keys(), (fault, found)
+        assert all(expected[kind] in evidence for kind, evidence in found.items()), (fault, found)
+        rows = csv.DictReader(run(RANKBOOK, "export", summary["id"], "--format", "csv").stdout.splitlines())
+        stored = {(row["series"], row["step"]): float(row["value"]) for row in rows}
+        for name, step, tensor, *norms in printed(output, "norms"):
+            for series, norm in zip(["weight_norm", "grad_norm", "update_ratio"], norms):
+                if name == fault and int(step) <= 200:
+                    value = stored[f"layers/{series}/{tensor}", step]
+                    assert math.isclose(value, float(norm), rel_tol=1e-4), (fault, step, tensor, series, value, norm)
+
+
 def skipped_collective() -> None:
     """gloo aborts at once, so the last steps may not have been sent. The evidence has the step all the same."""
     run(*RECORD, *TORCHRUN, TRAIN, "--fault", "skip@20", code=1)
@@ -141,6 +159,17 @@ CHECKS: dict[str, Callable[[], None]] = {
         "spike@30 slow@8 drift@25", {"bad-batch": ([1], 30), "straggler": ([1], 8), "replica-drift": ([1], 40)}
     ),
     "loader+sqrt": lambda: names("slow-loader@1 sqrt@40", {"input-bound": ([0, 1], 6), "nan-gradient": ([1], 40)}),
+    "learning": lambda: learning(
+        {
+            **{healthy: {} for healthy in ["healthy", "frozen", "warm-up"]},
+            "no-rate": {"not-learning": "the learning rate of 0."},
+            "high-rate": {"rate-too-high": ""},
+            "vanishing": {"vanishing-gradient": "in 0"},
+            "overfitting": {"overfitting": "val_loss rose"},
+            "same-data": {"same-data": "ranks 0-1"},
+        }
+    ),
+    "leak+slowdown": lambda: learning({"leak+slowdown": {"memory-creep": "rank 1", "slowdown": "forward"}}),
     "skip": skipped_collective,
     "finish": lambda: names("finish@20", {"hang": ([1], 20)}, code=1),
     "kill": lambda: names("kill@20", {"rank-lost": ([1], 19)}, code=1),

@@ -59,6 +59,8 @@ fn read_findings(store: &Store, id: &str, findings: &Sender<Value>) -> rankbook_
             StreamItem::Snapshot(whole) => run = Some(*whole),
             StreamItem::Update(update) => run.as_mut().into_iter().zip([update]).for_each(|(run, it)| run.apply(it)),
         }
+        // The command may send a finding anywhere, so it gets nothing that the ranks have printed.
+        run.iter_mut().for_each(Run::forget_cells);
         for (run, finding) in run.iter().flat_map(|run| new.take(run).into_iter().map(move |it| (run, it))) {
             let mut json = report::finding_json(run, &finding);
             json["run"] = run.header.id.clone().into();

@@ -2,7 +2,7 @@ use std::io::{Write, stdout};
 
 use anyhow::{Result, bail};
 use rankbook_runs::diff::Diff;
-use rankbook_runs::{Run, Store, text};
+use rankbook_runs::{Run, State, Store, text};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,7 +45,17 @@ impl Args {
         let printed = stdout().write_all(shown.as_bytes());
         match diff.parting {
             Some(parting) => bail!("the losses differ at step {}", text::count(parting.step)),
-            None => Ok(printed?),
+            None => match [&a, &b].into_iter().find(|run| {
+                matches!(run.state, State::Failed | State::Crashed) && run.steps() < a.steps().max(b.steps())
+            }) {
+                Some(run) => bail!(
+                    "the run {} has {} after step {}, before the other one's end",
+                    run.header.id,
+                    run.state,
+                    text::count(run.steps())
+                ),
+                None => Ok(printed?),
+            },
         }
     }
 }

@@ -45,8 +45,8 @@ impl Command {
             Self::Gpus => rankbook_server::print_visible_gpus(),
             #[cfg(feature = "kernel")]
             Self::Precompile { notebook, list, capability } => {
-                let mut notebook = crate::runner::Notebook::read(&notebook)?;
-                let cells: Vec<_> = notebook.code_cells().map(|cell| cell.source()).collect();
+                let notebook = crate::runner::Notebook::read(&notebook)?;
+                let cells: Vec<_> = notebook.code_cells().into_iter().map(|cell| cell.source).collect();
                 let devices = rankbook_server::Devices::Cuda(Some(capability));
                 let mut printer = crate::runner::Printer::default();
                 rankbook_server::precompile(&cells, &list, devices, &mut |line, done| printer.progress(line, done))

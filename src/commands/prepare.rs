@@ -15,7 +15,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let cells: Vec<_> = Notebook::read(&self.notebook)?.code_cells().map(|cell| cell.source()).collect();
+        let cells: Vec<_> = Notebook::read(&self.notebook)?.code_cells().into_iter().map(|cell| cell.source).collect();
         let devices = self.cuda.map_or(Devices::LikeThisHost, Devices::Cuda);
         let mut printer = Printer::default();
         let prepared =

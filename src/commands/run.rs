@@ -53,13 +53,15 @@ impl Args {
 
     async fn run_cells(&self, notebook: &mut Notebook, kernel: &mut Kernel, presenter: &mut Presenter) -> Result<()> {
         let mut recoveries = 1..=self.recover;
-        for (number, mut cell) in (1..).zip(notebook.code_cells()) {
-            let code = cell.source();
-            let record = &mut |kind: &str, content: &_| cell.record(kind, content);
-            let reply = self.run_cell(&code, &mut recoveries, kernel, presenter, record).await?;
-            self.check_reply(reply, &format!("cell {number}"))?;
+        for (number, cell) in (1..).zip(notebook.code_cells()) {
+            let record = &mut |kind: &str, content: &_| notebook.record(Some(cell.index), kind, content);
+            match self.run_cell(&cell.source, &mut recoveries, kernel, presenter, record).await? {
+                Reply::Failed if cell.may_fail => {}
+                reply => self.check_reply(reply, &format!("cell {number}"))?,
+            }
         }
-        let reply = self.run_cell(":wait", &mut recoveries, kernel, presenter, &mut |_, _| {}).await?;
+        let record = &mut |kind: &str, content: &_| notebook.record(None, kind, content);
+        let reply = self.run_cell(":wait", &mut recoveries, kernel, presenter, record).await?;
         self.check_reply(reply, "the background training")
     }
 

@@ -149,10 +149,11 @@ impl Kernel {
                     self.control.send(InterruptRequest {}.into()).await?;
                 }
                 Ok(message) = self.iopub.read() => {
-                    if message.parent_header.as_ref().is_none_or(|parent| parent.msg_id != id) {
+                    let kind = message.header.msg_type.as_str();
+                    // Background training redraws its bar in the name of an earlier cell.
+                    if kind != "update_display_data" && message.parent_header.as_ref().is_none_or(|it| it.msg_id != id) {
                         continue;
                     }
-                    let kind = message.header.msg_type.as_str();
                     let content = serde_json::to_value(&message.content)?;
                     if content["execution_state"] == "idle" {
                         return Ok(stop.unwrap_or(outcome));

@@ -11,12 +11,18 @@ use serde_json::{Value, json};
 
 use crate::UsageError;
 
-pub struct Notebook(Value);
+pub struct Notebook {
+    json: Value,
+    /// The places of each display that may be updated, by its id. A place is the index of a cell and of its output.
+    displays: HashMap<String, Vec<(usize, usize)>>,
+}
 
-pub struct CodeCell<'a> {
-    cell: &'a mut Value,
-    /// The index among the outputs of each display that may be updated, by its id.
-    displays: HashMap<String, usize>,
+pub struct CodeCell {
+    /// Its index among all the notebook's cells.
+    pub index: usize,
+    pub source: String,
+    /// It is tagged `raises-exception`.
+    pub may_fail: bool,
 }
 
 impl Notebook {
@@ -48,6 +54,7 @@ impl Notebook {
         for (number, cell) in (1..).zip(json["cells"].as_array_mut().into_iter().flatten()) {
             match cell["cell_type"].as_str() {
                 Some("markdown" | "raw") => {}
+                Some("code") if has_tag(cell, "skip-execution") => {}
                 Some("code") if source_of(cell).is_some() => {
                     cell["outputs"] = json!([]);
                     cell["execution_count"] = Value::Null;
@@ -58,28 +65,30 @@ impl Notebook {
                 ),
             }
         }
-        Ok(Self(json))
+        Ok(Self { json, displays: HashMap::new() })
     }
 
-    /// Empty cells are left out, as Jupyter leaves them out of its count.
-    pub fn code_cells(&mut self) -> impl Iterator<Item = CodeCell<'_>> {
-        let cells = self.0["cells"].as_array_mut().into_iter().flatten().filter(|cell| cell["cell_type"] == "code");
-        cells.map(|cell| CodeCell { cell, displays: HashMap::new() }).filter(|cell| !cell.source().trim().is_empty())
+    /// Lists the cells to run. Empty cells are left out, as Jupyter leaves them out of its count.
+    pub fn code_cells(&self) -> Vec<CodeCell> {
+        let cells = self.json["cells"].as_array().into_iter().flatten().enumerate();
+        let to_run = cells.filter(|(_, cell)| cell["cell_type"] == "code" && !has_tag(cell, "skip-execution"));
+        let describe = |(index, cell)| {
+            Some(CodeCell { index, source: source_of(cell)?, may_fail: has_tag(cell, "raises-exception") })
+        };
+        to_run.filter_map(describe).filter(|cell| !cell.source.trim().is_empty()).collect()
     }
 
     /// Changes the first binding of `name`, in the cells that are tagged `parameters` if there are any.
     pub fn set_parameter(&mut self, name: &str, value: &str) -> Result<(), UsageError> {
-        let is_tagged = |it: &CodeCell<'_>| {
-            it.cell["metadata"]["tags"].as_array().is_some_and(|tags| tags.contains(&json!("parameters")))
-        };
-        let has_tags = self.code_cells().any(|cell| is_tagged(&cell));
+        let (tagged, others): (Vec<_>, Vec<_>) =
+            self.code_cells().into_iter().partition(|cell| has_tag(&self.json["cells"][cell.index], "parameters"));
         let mut names = Vec::new();
-        for cell in self.code_cells().filter(|cell| !has_tags || is_tagged(cell)) {
-            if let Some(changed) = parameters::set(&cell.source(), name, value) {
-                cell.cell["source"] = changed.split_inclusive('\n').collect();
+        for cell in if tagged.is_empty() { others } else { tagged } {
+            if let Some(changed) = parameters::set(&cell.source, name, value) {
+                self.json["cells"][cell.index]["source"] = changed.split_inclusive('\n').collect();
                 return Ok(());
             }
-            names.extend(parameters::names(&cell.source()));
+            names.extend(parameters::names(&cell.source));
         }
         Err(UsageError(format!(
             "the notebook has no parameter {name}; it has [{}]\n\
@@ -100,49 +109,44 @@ impl Notebook {
     pub fn write(&self, path: &Path) -> Result<()> {
         let mut bytes = Vec::new();
         let one_space = serde_json::ser::PrettyFormatter::with_indent(b" ");
-        self.0.serialize(&mut serde_json::Serializer::with_formatter(&mut bytes, one_space))?;
+        self.json.serialize(&mut serde_json::Serializer::with_formatter(&mut bytes, one_space))?;
         bytes.push(b'\n');
         rankbook_runs::replace_file(path, |mut file| file.write_all(&bytes))
             .with_context(|| format!("cannot write {}", path.display()))
     }
-}
 
-impl CodeCell<'_> {
-    pub fn source(&self) -> String {
-        source_of(self.cell).unwrap_or_default()
-    }
-
-    /// Adds one message of the kernel's output to the cell.
-    pub fn record(&mut self, kind: &str, content: &Value) {
-        if kind == "execute_input" {
-            self.cell["execution_count"] = content["execution_count"].clone();
-        }
-        let Some(outputs) = self.cell["outputs"].as_array_mut() else { return };
+    /// Adds one message of the kernel's output to a cell. An update redraws its display in whichever cells have it.
+    pub fn record(&mut self, cell: Option<usize>, kind: &str, content: &Value) {
         let mut output = content.clone();
-        let mut display = None;
-        if let Some(fields) = output.as_object_mut() {
-            display =
-                fields.remove("transient").and_then(|transient| Some(transient["display_id"].as_str()?.to_owned()));
-            fields.insert("output_type".to_owned(), kind.trim_start_matches("update_").into());
+        let Some(fields) = output.as_object_mut() else { return };
+        let display =
+            fields.remove("transient").and_then(|transient| Some(transient["display_id"].as_str()?.to_owned()));
+        fields.insert("output_type".to_owned(), kind.trim_start_matches("update_").into());
+        for &(cell, index) in display.iter().filter_map(|id| self.displays.get(id)).flatten() {
+            self.json["cells"][cell]["outputs"][index] = output.clone();
         }
+        let Some(cell) = cell else { return };
+        if kind == "execute_input" {
+            self.json["cells"][cell]["execution_count"] = content["execution_count"].clone();
+        }
+        let Some(outputs) = self.json["cells"][cell]["outputs"].as_array_mut() else { return };
         match (kind, outputs.last_mut()) {
             ("stream", Some(last)) if last["output_type"] == kind && last["name"] == content["name"] => {
                 if let (Value::String(text), Some(more)) = (&mut last["text"], content["text"].as_str()) {
                     text.push_str(more);
                 }
             }
-            ("update_display_data", _) => {
-                if let Some(&index) = display.and_then(|id| self.displays.get(&id)) {
-                    outputs[index] = output;
-                }
-            }
             ("stream" | "display_data" | "execute_result" | "error", _) => {
-                self.displays.extend(display.map(|id| (id, outputs.len())));
+                display.into_iter().for_each(|id| self.displays.entry(id).or_default().push((cell, outputs.len())));
                 outputs.push(output);
             }
             _ => {}
         }
     }
+}
+
+fn has_tag(cell: &Value, tag: &str) -> bool {
+    cell["metadata"]["tags"].as_array().is_some_and(|tags| tags.contains(&json!(tag)))
 }
 
 fn source_of(cell: &Value) -> Option<String> {

@@ -180,3 +180,23 @@ fn a_prepared_notebook_runs_with_only_loopback() {
     let (code, _, stderr) = sandbox.run(&["prepare", "n.ipynb", "--cuda"]);
     assert!(code == 1 && stderr.contains("--cuda=90"), "{stderr}");
 }
+
+#[test]
+fn cell_tags_are_honoured_and_the_saved_bar_of_background_training_is_its_last() {
+    let sandbox = Sandbox::new();
+    let first = format!(":ranks 1\n{}", example_trainer());
+    sandbox.write_notebook("n.ipynb", &[&first, "this is no Rust", "panic!(\"expected\");", ":train 300"]);
+    let read = |name: &str| serde_json::from_slice::<Value>(&std::fs::read(sandbox.path(name)).unwrap()).unwrap();
+    let mut notebook = read("n.ipynb");
+    notebook["cells"][1]["metadata"]["tags"] = json!(["skip-execution"]);
+    notebook["cells"][1]["outputs"] = json!([{ "output_type": "stream", "name": "stdout", "text": "kept" }]);
+    notebook["cells"][2]["metadata"]["tags"] = json!(["raises-exception"]);
+    std::fs::write(sandbox.path("n.ipynb"), notebook.to_string()).unwrap();
+
+    sandbox.stdout(&["run", "n.ipynb", "--output", "out.ipynb"]);
+
+    let cells = &read("out.ipynb")["cells"];
+    assert_eq!((&cells[1], &cells[2]["outputs"][0]["ename"]), (&notebook["cells"][1], &json!("Panic")));
+    let bar = cells[3]["outputs"][0]["data"]["text/plain"].as_str().unwrap();
+    assert!(bar.contains("step 300/300") && bar.ends_with("done"), "{bar}");
+}

@@ -1,7 +1,7 @@
 //! Bars, plots and tables, and the limits on output.
 
 use crate::failures::training;
-use crate::support::{Kernel, assert_has, shared_kernel};
+use crate::support::{assert_has, shared_kernel};
 
 #[test]
 fn a_cell_has_one_bar_and_one_plot_however_often_it_calls_run() {
@@ -14,8 +14,6 @@ fn a_cell_has_one_bar_and_one_plot_however_often_it_calls_run() {
     assert_has(plot["text/plain"].as_str().unwrap(), " over steps 1-1,005, scale 65536, 0 skipped");
     assert!(["rank 0", "rank 1", "2^16"].iter().all(|label| plot["image/svg+xml"].as_str().unwrap().contains(label)));
     assert!(ran.updates > 0);
-    let unfinished = kernel.run_with_cue("trainer.run(1_000_000)?;", "steps/s", Kernel::interrupt).displayed();
-    assert!(unfinished.contains("scale ") && unfinished.contains(" left\n"), "{unfinished}");
 }
 
 #[test]

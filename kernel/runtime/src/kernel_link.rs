@@ -122,6 +122,8 @@ impl Recorder for Link {
     }
 
     fn end(&self, run: RunId) {
+        // The last progress tells the kernel whether the run was cut short, so it must arrive first.
+        self.flush();
         let mut queue = self.queue.lock();
         queue.record_dropped_events();
         queue.records.push(Record::End { run });
@@ -136,10 +138,10 @@ impl Recorder for Link {
         self.send(&FromRank::Reply(reply));
     }
 
-    fn halted(&self, why: String) {
+    fn halted(&self, why: String, is_break: bool) {
         // The bar must show the last step before the reason is printed.
         self.flush();
-        self.send(&FromRank::Halted(why));
+        self.send(&FromRank::Halted { why, is_break });
     }
 
     fn append_journal(&self, journal_entries: Vec<u8>, trainer_change: Option<TrainerChange>) {
@@ -157,7 +159,7 @@ impl Recorder for Link {
     fn progress(&self, progress: Progress) {
         self.queue.lock().progress = Some(progress);
         // The steps are over, and the bar must be complete before whatever the cell prints next.
-        if progress.step == progress.until {
+        if progress.is_done() {
             self.flush();
         }
     }

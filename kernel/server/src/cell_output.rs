@@ -90,7 +90,10 @@ pub(crate) fn stderr_text(text: impl Into<String>) -> CellOutput {
 
 /// Names a place in a cell's output that can be redrawn, like IPython's `DisplayHandle`.
 #[derive(Clone, Default)]
-pub(crate) struct DisplayHandle(Option<String>);
+pub(crate) struct DisplayHandle {
+    id: Option<String>,
+    has_a_place: bool,
+}
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct DisplayUpdate {
@@ -107,14 +110,13 @@ impl DisplayHandle {
         CellOutput::Plot(self.next_update(), bundle)
     }
 
-    fn next_update(&mut self) -> DisplayUpdate {
-        let is_first = self.0.is_none();
-        DisplayUpdate { id: self.0.get_or_insert_with(|| uuid::Uuid::new_v4().to_string()).clone(), is_first }
+    /// Gives the display another place, in the running cell, at its next update. Later updates redraw both.
+    pub(crate) fn show_again(&mut self) {
+        self.has_a_place = false;
     }
-}
 
-#[derive(Clone, Default)]
-pub(crate) struct RunDisplays {
-    pub(crate) bar: DisplayHandle,
-    pub(crate) plot: DisplayHandle,
+    fn next_update(&mut self) -> DisplayUpdate {
+        let is_first = !std::mem::replace(&mut self.has_a_place, true);
+        DisplayUpdate { id: self.id.get_or_insert_with(|| uuid::Uuid::new_v4().to_string()).clone(), is_first }
+    }
 }

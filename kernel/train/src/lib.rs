@@ -43,7 +43,9 @@ pub mod prelude {
     pub use crate::core::forward_context::inference;
     pub use crate::core::group::{Gather, Group, MiniStepGather, Packing, world};
     pub use crate::core::random::{Random, rand_normal, rand_uniform};
-    pub use crate::data::{Batch, Dataset, Fake, ImagePipeline, Loader, Records, Table, datasets};
+    pub use crate::data::{
+        Batch, Dataset, Fake, ImagePipeline, Loader, Preprocessor, PreprocessorBuilder, Records, Table, datasets,
+    };
     pub use crate::model::nn::{
         Attention, BatchNorm, Conv2d, CrossEntropy, Embedding, EmbeddingBuilder, LayerNorm, Linear, Mlp, RmsNorm,
         Slice, Target, accuracy, attention, avg_pool2d, binary_cross_entropy, causal_mask, cross_entropy, dropout,

@@ -132,7 +132,10 @@ pub enum FromRank {
     /// Rank 0's answer to an `Order`.
     Reply(Reply),
     /// Rank 0's account of why a `:break` has stopped training.
-    Halted(String),
+    Halted {
+        why: String,
+        is_break: bool,
+    },
     /// What the cell's calls on a trainer returned, which the kernel keeps for a [`Replay`].
     Journal {
         journal_entries: Vec<u8>,

@@ -317,6 +317,14 @@ pub struct Progress {
     pub loss_scale: Option<f32>,
     /// The rate since the call began or was last resumed.
     pub steps_per_second: f64,
+    /// `stop_early` has ended training before `until`.
+    pub has_stopped_early: bool,
+}
+
+impl Progress {
+    pub fn is_done(&self) -> bool {
+        self.step >= self.until || self.has_stopped_early
+    }
 }
 
 /// A change to a trainer that stays in effect even if its cell fails, since the newest trainer does. It is not stored.

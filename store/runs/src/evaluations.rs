@@ -7,7 +7,8 @@ use crate::{Name, Run, Series};
 const HELD_OUT: [&str; 7] = ["eval", "evaluation", "val", "valid", "validation", "test", "dev"];
 const LOWER_IS_BETTER: [&str; 13] =
     ["loss", "perplexity", "ppl", "error", "err", "mse", "rmse", "mae", "mape", "nll", "wer", "cer", "fid"];
-const HIGHER_IS_BETTER: [&str; 15] = [
+const HIGHER_IS_BETTER: [&str; 16] = [
+    "score",
     "accuracy",
     "acc",
     "auc",
@@ -72,12 +73,23 @@ impl Run {
         names.filter_map(|name| Some((name, self.all(name).iter().find(|it| it.first_in(0..=u64::MAX).is_some())?)))
     }
 
+    /// The points of an evaluation. Where ranks have logged their own values, each point is their mean.
+    fn evaluated_points(&self, name: &Name) -> Vec<(u64, f32)> {
+        let mut sums = std::collections::BTreeMap::<u64, (f64, f64)>::new();
+        for (step, value) in self.all(name).iter().flat_map(|series| series.points(0..=u64::MAX)) {
+            let (sum, count) = sums.entry(step).or_default();
+            (*sum, *count) = (*sum + f64::from(value), *count + 1.0);
+        }
+        sums.into_iter().map(|(step, (sum, count))| (step, (sum / count) as f32)).collect()
+    }
+
     pub fn evaluations(&self) -> Vec<Evaluation> {
-        let describe = |(name, series): (&Name, &Series)| {
-            let name = name.shown().unwrap_or_default();
-            let all = Some(series.extent(0..=u64::MAX)).filter(|all| all.has_finite());
-            let best = all.zip(is_lower_better(name)).map(|(all, is_lower)| if is_lower { all.min } else { all.max });
-            let last = series.last_in(0..=u64::MAX).map(|(_, value)| value).filter(|value| value.is_finite());
+        let describe = |(name, _): (&Name, &Series)| {
+            let (points, name) = (self.evaluated_points(name), name.shown().unwrap_or_default());
+            let finite = points.iter().map(|(_, value)| *value).filter(|value| value.is_finite());
+            let best =
+                is_lower_better(name).and_then(|is_lower| finite.reduce(if is_lower { f32::min } else { f32::max }));
+            let last = points.last().map(|(_, value)| *value).filter(|value| value.is_finite());
             Evaluation { name: name.to_owned(), best, last }
         };
         self.evaluated_series().map(describe).collect()
@@ -85,8 +97,8 @@ impl Run {
 
     /// The first step at which an evaluation had its best value.
     pub(crate) fn best_step(&self, evaluation: &Evaluation) -> Option<u64> {
-        let (_, series) = self.evaluated_series().find(|(name, _)| name.shown() == Some(&evaluation.name))?;
-        series.points(0..=u64::MAX).into_iter().find(|(_, value)| Some(*value) == evaluation.best).map(|(step, _)| step)
+        let (name, _) = self.evaluated_series().find(|(name, _)| name.shown() == Some(&evaluation.name))?;
+        self.evaluated_points(name).into_iter().find(|(_, value)| Some(*value) == evaluation.best).map(|(step, _)| step)
     }
 }
 

@@ -5,7 +5,9 @@ use std::process::Child;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use jupyter_protocol::{ConnectionInfo, ExecuteRequest, InterruptRequest, JupyterMessage, KernelInfoRequest};
+use jupyter_protocol::{
+    CompleteRequest, ConnectionInfo, ExecuteRequest, InterruptRequest, JupyterMessage, KernelInfoRequest,
+};
 use jupyter_zmq_client as zmq;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
@@ -31,6 +33,9 @@ pub struct Ran {
     /// Each as it stands after its last update.
     pub displays: Vec<Value>,
     pub updates: usize,
+    /// The id of each display, and the last status that the kernel gave in answer to any request before the cell ended.
+    pub display_ids: Vec<Value>,
+    pub status_before_idle: Value,
     /// Each error's name, and its lines with `cell 7` as `cell N` if that is the running cell, and with no host.
     pub errors: Vec<(String, String)>,
     pub reply: Value,
@@ -147,9 +152,34 @@ impl Kernel {
         self.runtime.block_on(self.control.send(InterruptRequest {}.into())).unwrap();
     }
 
+    /// Asks the kernel to exit, as Jupyter does when it restarts one, and waits until it has.
+    pub fn shut_down(&mut self) {
+        self.runtime.block_on(self.control.send(jupyter_protocol::ShutdownRequest { restart: true }.into())).unwrap();
+        assert!(self.process.wait().unwrap().success());
+    }
+
     pub fn kernel_info(&mut self) -> Value {
         let id = self.send(KernelInfoRequest {}.into());
         self.reply_to(&id)
+    }
+
+    /// Presses Tab at the end of `code`.
+    pub fn complete(&mut self, code: &str) -> Vec<String> {
+        let id = self.send(CompleteRequest { code: code.to_owned(), cursor_pos: code.chars().count() }.into());
+        serde_json::from_value(self.reply_to(&id)["matches"].take()).unwrap()
+    }
+
+    /// Waits, with no cell running, until a display is redrawn with `cue` in it, and returns its text.
+    pub fn redrawn_with(&mut self, display_id: &Value, cue: &str) -> String {
+        loop {
+            let message =
+                self.runtime.block_on(async { timeout(DEADLINE, self.iopub.read()).await }).expect("it is not redrawn");
+            let content = serde_json::to_value(message.unwrap().content).unwrap();
+            let text = content["data"]["text/plain"].as_str().unwrap_or_default();
+            if content["transient"]["display_id"] == *display_id && text.contains(cue) {
+                return text.to_owned();
+            }
+        }
     }
 
     pub fn resident_kib(&self) -> u64 {
@@ -165,7 +195,7 @@ impl Kernel {
 
     /// Gathers a cell's output until it is idle. `meanwhile` sees the text of each piece as it comes.
     pub fn collect(&mut self, id: &str, mut meanwhile: impl FnMut(&mut Self, &str)) -> Ran {
-        let (mut ran, mut cell, mut display_ids) = (Ran::default(), String::new(), Vec::new());
+        let (mut ran, mut cell) = (Ran::default(), String::new());
         let on_this_host = format!(" on {} ", rankbook_runs::host_name());
         loop {
             let message = self
@@ -173,10 +203,14 @@ impl Kernel {
                 .block_on(async { timeout(DEADLINE, self.iopub.read()).await })
                 .expect("the cell hangs")
                 .unwrap();
-            if message.parent_header.is_none_or(|parent| parent.msg_id != id) {
+            let content = serde_json::to_value(&message.content).unwrap();
+            let is_own = message.parent_header.is_some_and(|parent| parent.msg_id == id);
+            if message.header.msg_type == "status" && !(is_own && content["execution_state"] == "idle") {
+                ran.status_before_idle = content["execution_state"].clone();
+            }
+            if !is_own {
                 continue;
             }
-            let content = serde_json::to_value(&message.content).unwrap();
             let text =
                 content["text"].as_str().or(content["data"]["text/plain"].as_str()).unwrap_or_default().to_owned();
             match message.header.msg_type.as_str() {
@@ -189,12 +223,13 @@ impl Kernel {
                         (Some(text.clone()), content["data"]["text/html"].as_str().map(Into::into));
                 }
                 "display_data" => {
-                    display_ids.push(content["transient"]["display_id"].clone());
+                    ran.display_ids.push(content["transient"]["display_id"].clone());
                     ran.displays.push(content["data"].clone());
                 }
                 "update_display_data" => {
                     // Training in the background updates the display of an earlier cell.
-                    if let Some(index) = display_ids.iter().position(|id| *id == content["transient"]["display_id"]) {
+                    if let Some(index) = ran.display_ids.iter().position(|id| *id == content["transient"]["display_id"])
+                    {
                         (ran.displays[index], ran.updates) = (content["data"].clone(), ran.updates + 1);
                     }
                 }

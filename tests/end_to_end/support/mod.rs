@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-pub use kernel::{Kernel, OVER_MPI, ranks_command, shared_kernel, with_servers};
+pub use kernel::{Kernel, OVER_MPI, Ran, ranks_command, shared_kernel, with_servers};
 pub use pty::Pty;
 
 pub const RANKBOOK: &str = env!("CARGO_BIN_EXE_rankbook");

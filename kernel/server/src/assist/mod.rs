@@ -3,6 +3,7 @@
 //! rust-analyzer is slow to start and cannot be asked while a cell runs, so a list of known names is the fallback.
 
 mod completeness;
+mod declarations;
 mod names;
 mod prelude;
 
@@ -13,6 +14,11 @@ use crate::cell_output::{MimeBundle, plain_text};
 use crate::compiler::{AnalyzerQuery, AnalyzerReply, Completion};
 use crate::session::commands;
 use crate::source::without_commands;
+
+/// The methods that notebooks call most, in the order in which they are offered.
+const COMMON: &str = "new builder run evaluate run_until step steps predict forward data optimizer loss build name schedule \
+    checkpoints global_batch shuffle split_at log params save load freeze get dims to_dtype reshape matmul sum mean mean_all \
+    to_scalar to_vec1 all_reduce all_gather broadcast barrier len";
 
 /// Sends a query to rust-analyzer. It gives `None` if rust-analyzer cannot be asked.
 pub(crate) type Analyzer<'a> = &'a mut dyn FnMut(AnalyzerQuery) -> Option<AnalyzerReply>;
@@ -26,16 +32,30 @@ pub(crate) fn complete(text: &str, cursor: usize, names: &Names, analyzer: Analy
         let matching = commands::choices(line, word).into_iter().filter(|choice| choice.starts_with(word));
         (cursor - word.len(), matching.map(|text| Completion { text: text.to_owned(), kind: "magic" }).collect())
     } else {
-        match analyzer(AnalyzerQuery::Complete(code.clone(), cursor)) {
-            Some(AnalyzerReply::Completions(start, found)) if !found.is_empty() && start <= cursor => (start, found),
-            _ => {
-                let start = word_start(&code, cursor);
-                let known = names.after(&code[..start]).filter(|entry| entry.name.starts_with(&code[start..cursor]));
-                (start, known.map(|entry| Completion { text: entry.name.clone(), kind: entry.kind }).collect())
-            }
+        let start = word_start(&code, cursor);
+        let (before, begun) = (&code[..start], &code[start..cursor]);
+        let is_member = before.trim_end().ends_with(['.', ':']);
+        // All the members are asked for, since only together do they show whose they are.
+        let query = if is_member {
+            AnalyzerQuery::Complete(format!("{before}{}", &code[cursor..]), start)
+        } else {
+            AnalyzerQuery::Complete(code.clone(), cursor)
+        };
+        let mut found = match analyzer(query) {
+            Some(AnalyzerReply::Completions(found)) if !found.is_empty() => found,
+            _ => names.after(before).map(|entry| Completion { text: entry.name.clone(), kind: entry.kind }).collect(),
+        };
+        if is_member {
+            names.hide_private(before, &mut found);
         }
+        found.retain(|it| it.text.starts_with(begun));
+        (start, found)
     };
-    found.sort();
+    // The common names come first, and those of blanket traits, such as `try_into`, come last.
+    let place = |name: &str| COMMON.split_whitespace().position(|common| common == name).unwrap_or(usize::MAX);
+    found.sort_by_cached_key(|it| {
+        (place(&it.text), it.kind == "function" && !names.is_declared(&it.text), it.text.clone())
+    });
     found.dedup_by(|a, b| a.text == b.text);
     (start, found)
 }
@@ -90,7 +110,7 @@ mod tests {
     fn names() -> Names {
         let variables = [("trainer", "rankbook::prelude::Trainer"), ("état", "i32")];
         let variables = variables.map(|(name, of)| (name.to_owned(), of.to_owned()));
-        Names::new(variables.into(), [("twice", "fn twice(x: u8) -> u8 { x * 2 }")].into_iter())
+        Names::new(variables.into(), [("twice", "fn twice(x: u8) -> u8 { x * 2 }")].into_iter(), Vec::new())
     }
 
     #[test]
@@ -107,6 +127,9 @@ mod tests {
             ("world().all_g", 8, &["all_gather", "all_gather_with"]),
             ("Checkp", 0, &["Checkpointed", "Checkpoints"]),
             ("overflow_o", 0, &[]),
+            ("trainer.cor", 8, &[]),
+            ("Trainer::builder(&params).name(\"a\")\n.optimizer_f", 37, &["optimizer_for"]),
+            ("unknown().ru", 10, &[]),
         ] {
             let (from, found) = complete(text, text.len(), &names(), &mut |_| None);
             let texts: Vec<_> = found.iter().map(|found| &*found.text).collect();

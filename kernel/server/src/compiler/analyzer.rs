@@ -14,12 +14,11 @@ pub(crate) enum AnalyzerQuery {
 }
 
 pub(crate) enum AnalyzerReply {
-    /// Each completion replaces the text from this byte offset to the cursor.
-    Completions(usize, Vec<Completion>),
+    /// Each completion replaces the word before the cursor.
+    Completions(Vec<Completion>),
     Description(MimeBundle),
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Completion {
     pub(crate) text: String,
     /// One of JupyterLab's completion types, such as `function`.
@@ -39,7 +38,7 @@ pub(super) fn answer(evcxr: &mut CommandContext, query: AnalyzerQuery) -> Option
             let is_wanted = |name: &Completion| {
                 !name.text.is_empty() && !name.text.starts_with("evcxr_") && name.text != "or_fail_cell"
             };
-            Some(AnalyzerReply::Completions(found.start_offset, names.filter(is_wanted).collect()))
+            Some(AnalyzerReply::Completions(names.filter(is_wanted).collect()))
         }
         AnalyzerQuery::Describe(code) => {
             let (text, html) = evcxr.hover_at(&code, code.len()).ok()?;

@@ -133,6 +133,41 @@ impl Compiler {
         self.ready.as_ref().is_some_and(|ready| !ready.toolchain.is_unchanged())
     }
 
+    /// Lists the files that declare the types of candle and of the standard library that cells use most.
+    pub(crate) fn library_files(&self) -> Vec<PathBuf> {
+        let Some(ready) = &self.ready else { return Vec::new() };
+        let core = [
+            "tensor",
+            "backprop",
+            "conv",
+            "custom_op",
+            "sort",
+            "tensor_cat",
+            "variable",
+            "device",
+            "dtype",
+            "shape",
+            "indexer",
+            "safetensors",
+            "npy",
+            "convert",
+            "display",
+        ];
+        let candle = core
+            .map(|name| format!("core/patched/{name}.rs"))
+            .into_iter()
+            .chain(["nn/patched/var_builder.rs".to_owned()]);
+        let standard = [
+            "alloc/src/vec/mod.rs",
+            "alloc/src/string.rs",
+            "alloc/src/collections/btree/map.rs",
+            "core/src/slice/mod.rs",
+            "std/src/collections/hash/map.rs",
+        ];
+        let candle = candle.map(|file| ready.path().join("kernel/candle").join(file));
+        candle.chain(standard.map(|file| ready.toolchain.library_sources.join(file))).collect()
+    }
+
     pub(crate) fn begin_preparing(&self) {
         self.ready.iter().for_each(|ready| ready.is_preparing.store(true, std::sync::atomic::Ordering::SeqCst));
     }

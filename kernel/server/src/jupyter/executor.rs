@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::between_requests::{self, HeldOutput};
 use super::{Outgoing, Request, SharedState, replies};
-use crate::assist::Names;
+
 use crate::cell_output::{CellError, CellOutput, DisplayUpdate, ErrorKind, MimeBundle, Sink, Stream, plain_text};
 use crate::session::Session;
 use crate::signals::Signals;
@@ -77,15 +77,17 @@ impl Executor {
 
     fn answer(&mut self, request: &Request, aborts_cells: bool) -> Value {
         self.send(Outgoing::IoPub(request.status("busy")));
+        self.send(Outgoing::WorkingOn(Some(request.status("busy"))));
         if replies::wants_analyzer(request) {
+            *self.shared.names.lock() = Arc::new(self.session.names());
             return replies::content_for(request, &self.shared, &mut |query| self.session.analyze(query));
         }
         let reply = match aborts_cells {
             true => json!({ "status": "aborted", "execution_count": self.count }),
             false => self.execute(request),
         };
-        let (variables, items) = self.session.defined();
-        *self.shared.names.lock() = Arc::new(Names::new(variables, items));
+
+        *self.shared.names.lock() = Arc::new(self.session.names());
         self.shared.unanswered_cells.fetch_sub(1, SeqCst);
         reply
     }
@@ -156,6 +158,7 @@ impl Executor {
     }
 
     fn send_reply(&self, reply: Value, request: &Request) {
+        self.send(Outgoing::WorkingOn(None));
         self.send(Outgoing::Shell(request.reply(reply)));
         self.send(Outgoing::IoPub(request.status("idle")));
     }
@@ -176,7 +179,7 @@ fn iopub_content(output: CellOutput, count: u64) -> (&'static str, Value) {
             ("execute_result", json!({ "data": bundle_json(bundle), "metadata": {}, "execution_count": count }))
         }
         CellOutput::Progress(update, line, is_complete) => {
-            in_place(update, plain_text(line), json!({ "complete": is_complete }))
+            in_place(update, wrapped_at_words(line), json!({ "complete": is_complete }))
         }
         CellOutput::Plot(update, bundle) => in_place(update, bundle, json!({ "plot": true })),
         CellOutput::RunStarted { id, name } => {
@@ -184,9 +187,19 @@ fn iopub_content(output: CellOutput, count: u64) -> (&'static str, Value) {
                 "Recording the run {}. To see it: rankbook watch {id}",
                 rankbook_runs::text::escape_controls(&name)
             );
-            ("display_data", json!({ "data": plain_text(line), "metadata": { "rankbook": { "run": id } } }))
+            ("display_data", json!({ "data": wrapped_at_words(line), "metadata": { "rankbook": { "run": id } } }))
         }
     }
+}
+
+/// JupyterLab breaks lines of output in the middle of a word. This style stops that, for this notebook's messages too.
+fn wrapped_at_words(text: String) -> MimeBundle {
+    let html = format!(
+        "<style>.jp-Notebook:has(.rankbook) .jp-OutputArea-output pre {{ word-break: normal; overflow-wrap: anywhere }}</style>\
+         <div class=\"rankbook jp-RenderedText\"><pre style=\"white-space: pre-wrap; margin: 0; padding: 0\">{}</pre></div>",
+        rankbook_runs::text::escaped(&text)
+    );
+    MimeBundle::from([("text/plain".to_owned(), text), ("text/html".to_owned(), html)])
 }
 
 fn in_place(

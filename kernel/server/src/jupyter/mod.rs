@@ -37,6 +37,8 @@ const ORPHAN_TIMEOUT: Duration = Duration::from_secs(120);
 enum Outgoing {
     Shell(JupyterMessage),
     IoPub(JupyterMessage),
+    /// Holds the `busy` status of the request that the executor now works on, if any.
+    WorkingOn(Option<JupyterMessage>),
 }
 
 /// The executor's thread writes this state, so that the sockets' thread can answer requests while a cell runs.
@@ -96,11 +98,12 @@ async fn run(public: ConnectionInfo, private_dir: &Path, session: Session, signa
     let parent = std::env::var_os("JPY_PARENT_PID").map(|_| std::os::unix::process::parent_id());
     let mut second = tokio::time::interval(Duration::from_secs(1));
     let mut orphaned_at = None;
+    let mut busy = None;
     // A failed send means that its client has gone, which is no reason to stop.
     loop {
         tokio::select! {
             request = Request::read(&mut control) => if let Some(request) = request {
-                answer(&request, &mut control, &mut iopub, &signals, &shared).await;
+                answer(&request, &mut control, &mut iopub, &signals, &shared, &busy).await;
             },
             request = Request::read(&mut shell) => if let Some(request) = request {
                 let is_cell = request.kind() == "execute_request";
@@ -108,12 +111,13 @@ async fn run(public: ConnectionInfo, private_dir: &Path, session: Session, signa
                 let is_idle = earlier_cells == 0 && !shared.is_training.load(SeqCst);
                 match &cells {
                     Some(cells) if is_cell || is_idle && replies::wants_analyzer(&request) => drop(cells.send(request)),
-                    _ => answer(&request, &mut shell, &mut iopub, &signals, &shared).await,
+                    _ => answer(&request, &mut shell, &mut iopub, &signals, &shared, &busy).await,
                 }
             },
             next = outgoing.recv() => match next {
                 Some(Outgoing::Shell(reply)) => drop(shell.send(reply).await),
                 Some(Outgoing::IoPub(output)) => drop(iopub.send(output).await),
+                Some(Outgoing::WorkingOn(status)) => busy = status,
                 // The session has stopped its ranks and sealed its runs.
                 None => break,
             },
@@ -143,6 +147,7 @@ async fn answer(
     iopub: &mut zmq::KernelIoPubXPubConnection,
     signals: &Signals,
     shared: &SharedState,
+    busy: &Option<JupyterMessage>,
 ) {
     let _ = iopub.send(request.status("busy")).await;
     match request.kind() {
@@ -159,4 +164,9 @@ async fn answer(
         let _ = socket.send(request.reply(replies::content_for(request, shared, &mut |_| None))).await;
     }
     let _ = iopub.send(request.status("idle")).await;
+    // JupyterLab shows the last status of any request, so it must be told again that a cell is running.
+    if let Some(mut busy) = busy.clone() {
+        busy.header.msg_id = uuid::Uuid::new_v4().to_string();
+        let _ = iopub.send(busy).await;
+    }
 }

@@ -15,6 +15,7 @@ mod recorder;
 mod save_state;
 mod supervisor;
 mod task_output;
+mod training;
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel, sync_channel};
@@ -34,8 +35,8 @@ use parameter_servers::Servers;
 use rank::{Handle, Rank};
 use recorder::Recorder;
 pub(crate) use save_state::RescuedState;
-pub(crate) use supervisor::BackgroundOptions;
 use supervisor::TaskOptions;
+pub(crate) use training::{Pause, Training, TrainingState};
 
 use crate::cell_output::Sink;
 use crate::compiler::Runtime;
@@ -62,6 +63,8 @@ pub(crate) struct Ranks {
     pub(crate) has_trainer: bool,
     /// The newest trainer's step count when the last task ended.
     pub(crate) steps: u64,
+    /// The training that last took a step, as its task left it.
+    pub(crate) last_training: Option<Training>,
     /// Counts the ranks that have taken the state of a recovery.
     restored: usize,
 }
@@ -96,6 +99,7 @@ impl Ranks {
             signals: signals.clone(),
             command_queue: CommandQueue::new(requests),
             steps: 0,
+            last_training: None,
             config,
             backend,
             has_trainer: false,
@@ -201,7 +205,7 @@ impl Ranks {
         shown_ranks: Option<&RankSet>,
         show: Sink<'_>,
     ) -> Outcome {
-        let passes_on_orders = matches!(task(0), Task::Cell { .. } | Task::Step { .. } | Task::Train { .. });
+        let passes_on_orders = matches!(task(0), Task::Cell { .. } | Task::Step { .. });
         self.run_on(TaskOptions { shown_ranks, passes_on_orders, ..TaskOptions::default() }, task, show)
     }
 
@@ -210,9 +214,24 @@ impl Ranks {
         self.run_on(TaskOptions::default(), |_| task.clone(), show)
     }
 
-    /// Runs a `Task::Train` that no cell waits for, until the ranks are wanted for something else.
-    pub(crate) fn run_in_background(&mut self, task: Task, options: BackgroundOptions<'_>, show: Sink<'_>) -> Outcome {
-        self.run_on(TaskOptions { background: Some(options), ..TaskOptions::default() }, |_| task.clone(), show)
+    /// Continues background training. With `is_cell_waiting`, it stops as soon as the ranks are wanted for something else.
+    pub(crate) fn train(
+        &mut self,
+        training: &mut Training,
+        is_cell_waiting: Option<&dyn Fn() -> bool>,
+        show: Sink<'_>,
+    ) -> Outcome {
+        let task = Task::Train { from: training.from, until: training.until };
+        let passes_on_orders = is_cell_waiting.is_none();
+        let options = TaskOptions {
+            training: Some(training.clone()),
+            is_cell_waiting,
+            passes_on_orders,
+            ..TaskOptions::default()
+        };
+        let outcome = self.run_on(options, |_| task.clone(), show);
+        self.last_training.take().into_iter().for_each(|left| *training = left);
+        outcome
     }
 
     fn run_on(&mut self, options: TaskOptions<'_>, task: impl Fn(usize) -> Task, show: Sink<'_>) -> Outcome {

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use rankbook_events::{Event, KernelObservation, RankSet, RunId};
+use rankbook_events::{Event, KernelObservation, Progress, RankSet, RunId};
 use rankbook_runs::findings::{self, Finding, Kind};
+use rankbook_runs::text::count;
 use rankbook_runs::{Run, State, Store, ViewerRequest, Writer, plot};
 use rankbook_wire::Record;
 
@@ -22,6 +23,7 @@ pub(super) const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A run records at most this many of the cells that ran before it.
 const EARLIER_CELLS: usize = 200;
+const SECRET_WORDS: [&str; 7] = ["token", "key", "apikey", "secret", "password", "credential", "credentials"];
 
 #[derive(Clone)]
 pub(crate) struct RecordingOptions {
@@ -64,6 +66,8 @@ struct OpenRun {
     failure: Option<String>,
     first_exit: Option<String>,
     preemption: Option<String>,
+    /// The step that it was last asked to reach, unless it got there or stopped early.
+    unreached_step: Option<u64>,
     warned: bool,
 }
 
@@ -107,7 +111,7 @@ impl OpenRuns {
         | Record::End { run }) = record;
         match (record, self.runs.get_mut(&run)) {
             (Record::Begin { mut setup, .. }, None) => {
-                setup.hyperparameters.splice(..0, self.options.parameters.clone());
+                setup.hyperparameters.splice(..0, self.options.parameters.iter().cloned().map(hide_secret));
                 let name = setup.name.clone();
                 let mut writer = Writer::create(&self.options.store, run, setup);
                 writer.iter_mut().for_each(|writer| writer.send_requests_to(run, self.requests.clone()));
@@ -151,6 +155,12 @@ impl OpenRuns {
                 self.seal_ended_runs();
             }
             _ => {}
+        }
+    }
+
+    pub(super) fn record_progress(&mut self, progress: Progress) {
+        if let Some(run) = self.runs.get_mut(&progress.run) {
+            run.unreached_step = (!progress.is_done()).then_some(progress.until);
         }
     }
 
@@ -252,7 +262,7 @@ impl OpenRuns {
 
     fn seal_ended_runs(&mut self) {
         let over = self.runs.extract_if(.., |_, run| run.ended_on.union(&self.exited).count() == self.ranks);
-        for (id, OpenRun { writer, failing_on, failure, first_exit, preemption, .. }) in over {
+        for (id, OpenRun { writer, failing_on, failure, first_exit, preemption, unreached_step, .. }) in over {
             let Some(mut writer) = writer else { continue };
             let failing: RankSet = failing_on.into_iter().collect();
             let failure =
@@ -260,12 +270,16 @@ impl OpenRuns {
             let reason = first_exit.or(failure);
             self.advice.record_run(writer.run());
             self.ended.push((id, writer.run().clone()));
-            let state = match (&preemption, &reason) {
-                (Some(_), _) => State::Preempted,
-                (None, Some(_)) => State::Failed,
-                (None, None) => State::Finished,
+            let steps = writer.run().steps();
+            let (state, reason) = match (preemption, reason, unreached_step.filter(|until| steps < *until)) {
+                (Some(reason), ..) => (State::Preempted, Some(reason)),
+                (None, Some(reason), _) => (State::Failed, Some(reason)),
+                (None, None, Some(until)) => (
+                    State::Interrupted,
+                    Some(format!("it was cut short after step {} of {}", count(steps), count(until))),
+                ),
+                (None, None, None) => (State::Finished, None),
             };
-            let reason = preemption.or(reason);
             if let Err(error) = writer.seal(state, reason.clone()) {
                 let _ = self.notices.send(warning(format!("{error}\nThe run will be sealed once there is room.")));
                 // The retries get their own thread, because they must outlast these ranks.
@@ -294,4 +308,11 @@ impl OpenRun {
 
 fn warning(text: String) -> CellOutput {
     stderr_text(format!("warning: {text}\n"))
+}
+
+/// Reports show a run's parameters and are sent to others, so one that is named like a credential is not recorded.
+fn hide_secret((name, value): (String, String)) -> (String, String) {
+    let is_secret = |word: &str| SECRET_WORDS.contains(&word.to_lowercase().as_str());
+    let value = if name.split('_').any(is_secret) { "(hidden)".to_owned() } else { value };
+    (name, value)
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use rankbook_events::{RankSet, Reply, TrainerChange};
 use rankbook_wire::{Failure, FailureKind, Stepped, Value};
 
+use super::training::TrainingState;
 use crate::compiler::RunResult;
 use crate::rank_process::RankExit;
 use crate::source::undo_rewrites;
@@ -71,6 +72,23 @@ impl Outcome {
         });
         let (ranks, (verb, headline)) = RankSet::group(causes).into_iter().next()?;
         Some((ranks, verb, undo_rewrites(headline).chars().take(MAX_HEADLINE_CHARS).collect()))
+    }
+
+    /// Gives the state in which the task's failure, if it has one, leaves the training that was under way.
+    pub(crate) fn training_state(&self) -> Option<TrainingState> {
+        let exit =
+            self.exits().next().filter(|_| !self.killed_on_request).map(|(who, exit)| format!("{who} {}", exit.how));
+        let cause = self.first_cause().map(|(ranks, verb, headline)| format!("{ranks} {verb}: {headline}"));
+        let is_interrupted =
+            self.killed_on_request || self.failures.iter().any(|(_, it)| it.kind == FailureKind::Interrupted);
+        let any = self
+            .failures
+            .first()
+            .map(|(rank, it)| format!("rank {rank} {}", it.message.lines().next().unwrap_or_default()));
+        match exit.or(cause) {
+            None if is_interrupted => Some(TrainingState::Interrupted),
+            cause => cause.or(any).map(TrainingState::Failed),
+        }
     }
 
     pub(crate) fn run_result(&self) -> RunResult {

@@ -41,6 +41,9 @@ impl Rank {
                 has_exited.store(true, SeqCst);
                 recorder.iter().for_each(|recorder| recorder.record_exit(rank, exit.clone()));
             }
+            if let RankEvent::Message(FromRank::Progress(progress)) = &event {
+                recorder.iter().for_each(|recorder| recorder.record_progress(*progress));
+            }
             match (event, &recorder) {
                 (RankEvent::Message(FromRank::Record(record)), Some(recorder)) => recorder.record(rank, record),
                 (event, _) => drop(outbox.send((rank, event))),

@@ -6,7 +6,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, SyncSender, channel, s
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use rankbook_events::KernelObservation;
+use rankbook_events::{KernelObservation, Progress};
 use rankbook_runs::ViewerRequest;
 use rankbook_wire::Record;
 
@@ -32,6 +32,10 @@ pub(super) struct RecorderSender(SyncSender<Job>);
 impl RecorderSender {
     pub(super) fn record(&self, rank: usize, record: Record) {
         let _ = self.0.send(Some(Box::new(move |open_runs| open_runs.record(rank, record))));
+    }
+
+    pub(super) fn record_progress(&self, progress: Progress) {
+        let _ = self.0.send(Some(Box::new(move |open_runs| open_runs.record_progress(progress))));
     }
 
     pub(super) fn record_exit(&self, rank: usize, exit: RankExit) {

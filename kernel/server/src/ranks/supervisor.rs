@@ -12,8 +12,9 @@ use super::hang_detector::HangDetector;
 use super::progress::ProgressDisplays;
 use super::recorder::Recorder;
 use super::task_output::TaskOutput;
+use super::training::{Pause, Training, TrainingState};
 use super::{Outcome, Ranks, reply_text};
-use crate::cell_output::{CellOutput, RunDisplays, Sink, stderr_text, stdout_text};
+use crate::cell_output::{CellOutput, Sink, stderr_text, stdout_text};
 use crate::rank_process::RankEvent;
 use crate::signals::Signals;
 
@@ -67,12 +68,10 @@ pub(super) struct TaskOptions<'a> {
     pub(super) keep_part: Option<&'a mut dyn FnMut(Vec<u8>)>,
     /// The task may take steps, between which a dashboard's orders can be carried out.
     pub(super) passes_on_orders: bool,
-    pub(super) background: Option<BackgroundOptions<'a>>,
-}
-
-pub(crate) struct BackgroundOptions<'a> {
-    pub(crate) displays: RunDisplays,
-    pub(crate) is_cell_waiting: &'a dyn Fn() -> bool,
+    /// The background training that the task continues.
+    pub(super) training: Option<Training>,
+    /// This is set if no cell waits for the task, which must then give way to the next cell.
+    pub(super) is_cell_waiting: Option<&'a dyn Fn() -> bool>,
 }
 
 pub(super) fn supervise(ranks: &mut Ranks, options: TaskOptions<'_>, show: Sink<'_>) -> Outcome {
@@ -93,7 +92,7 @@ pub(super) fn supervise(ranks: &mut Ranks, options: TaskOptions<'_>, show: Sink<
         interrupted_at: None,
         has_reported_stuck: false,
         unreported_failure: None,
-        displays: ProgressDisplays::new(options.background.as_ref().map(|options| options.displays.clone())),
+        displays: ProgressDisplays::new(options.training, options.is_cell_waiting.is_some()),
         awaits_reply: false,
         keep_part: options.keep_part.map(|keep| keep as _),
         ranks,
@@ -103,13 +102,13 @@ pub(super) fn supervise(ranks: &mut Ranks, options: TaskOptions<'_>, show: Sink<
     let mut next_tick = Instant::now() + TICK;
     while task.stages.iter().any(|&stage| stage != Stage::Done) {
         let rest = next_tick.saturating_duration_since(Instant::now());
-        let timeout = if options.background.is_some() { rest.min(BACKGROUND_POLL) } else { rest };
+        let timeout = if options.is_cell_waiting.is_some() { rest.min(BACKGROUND_POLL) } else { rest };
         if let Ok((rank, event)) = task.ranks.inbox.recv_timeout(timeout) {
             task.on_event(rank, event);
             task.send_verdict();
         }
-        match (&options.background, task.ranks.command_queue.first()) {
-            (Some(options), request) if request.is_some() || (options.is_cell_waiting)() => {
+        match (options.is_cell_waiting, task.ranks.command_queue.first()) {
+            (Some(is_cell_waiting), request) if request.is_some() || is_cell_waiting() => {
                 task.order(TrainerCommand { run: None, action: Action::Yield })
             }
             (None, Some(order)) if options.passes_on_orders => task.order(order),
@@ -141,7 +140,9 @@ pub(super) fn supervise(ranks: &mut Ranks, options: TaskOptions<'_>, show: Sink<
     task.ranks.recorder.submit(move |open_runs| open_runs.end_task(cause));
     task.ranks.recorder.flush();
     task.ranks.recorder.notices().for_each(&mut *task.show);
-    task.displays.show(&task.ranks.recorder, true, task.show);
+    if let Some(training) = task.displays.finish(task.outcome.training_state(), &task.ranks.recorder, task.show) {
+        task.ranks.last_training = Some(training);
+    }
     task.outcome.changed_types = task.output.finish(&mut recording(&task.ranks.recorder, task.show));
     task.outcome.halted.iter().for_each(|why| (task.show)(stdout_text(format!("{why}\n"))));
     task.outcome
@@ -202,7 +203,12 @@ impl Supervisor<'_> {
                 });
             }
             FromRank::Reply(reply) => self.on_reply(reply),
-            FromRank::Halted(why) => self.outcome.halted = Some(why),
+            FromRank::Halted { why, is_break } => {
+                if is_break {
+                    self.displays.set_state(TrainingState::Paused(Pause::AtBreak));
+                }
+                self.outcome.halted = Some(why);
+            }
             FromRank::Journal { journal_entries, trainer_change } => {
                 let log = self.outcome.replay_logs.entry(rank).or_default();
                 log.journal_entries.extend(journal_entries);
@@ -236,6 +242,12 @@ impl Supervisor<'_> {
         if !std::mem::take(&mut self.awaits_reply) {
             self.outcome.reply = Some(reply);
             return;
+        }
+        match (&reply, self.ranks.command_queue.first().map(|order| order.action)) {
+            (Reply::Branched { .. }, _) => self.displays.note_rewind(),
+            (Reply::Said(_), Some(Action::Pause)) => self.displays.set_state(TrainingState::Paused(Pause::Requested)),
+            (Reply::Said(_), Some(Action::Resume)) => self.displays.resume(),
+            _ => {}
         }
         self.catch_up();
         if matches!(reply, Reply::Inspected(..) | Reply::Branched { .. }) {
@@ -276,7 +288,7 @@ impl Supervisor<'_> {
             self.send(Stage::Working, &ToRank::Departed(departures));
         }
         self.ranks.recorder.notices().for_each(&mut *self.show);
-        self.displays.show(&self.ranks.recorder, false, self.show);
+        self.displays.show(&self.ranks.recorder, self.show);
         self.output.show_ready(&mut recording(&self.ranks.recorder, self.show));
         let working: RankSet = self.working().collect();
         if let Some((_, failure)) =
@@ -372,15 +384,15 @@ impl Supervisor<'_> {
         if is_first {
             self.catch_up();
         }
-        self.displays.update(progress);
+        self.displays.advance(progress);
         if is_first {
-            self.displays.show(&self.ranks.recorder, false, self.show);
+            self.displays.show(&self.ranks.recorder, self.show);
         }
     }
 
     /// Shows the progress, output and notices that are still buffered, so that the next output appears after them.
     fn catch_up(&mut self) {
-        self.displays.show(&self.ranks.recorder, false, self.show);
+        self.displays.show(&self.ranks.recorder, self.show);
         self.output.show_ready(&mut recording(&self.ranks.recorder, self.show));
         self.ranks.recorder.flush();
         self.ranks.recorder.notices().for_each(&mut *self.show);

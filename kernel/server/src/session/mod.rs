@@ -3,6 +3,7 @@
 pub(crate) mod commands;
 mod failure;
 mod journal;
+mod orders;
 mod pending_cell;
 mod rank_lifecycle;
 mod recovery;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 
 use rankbook_events::Break;
 
+use crate::assist::Names;
 use crate::cell_output::{CellError, ErrorKind, Sink};
 use crate::compiler::{AnalyzerQuery, AnalyzerReply, Compiler, Target};
 use crate::ranks::RecordingOptions;
@@ -52,6 +54,8 @@ pub(crate) struct Session {
     background: Option<BackgroundTraining>,
     /// The breaks last as long as the ranks, and also through a recovery.
     breaks: Vec<Break>,
+    /// For each variable that is gone, the reason and the cure.
+    gone_variables: BTreeMap<String, String>,
 }
 
 impl Session {
@@ -78,6 +82,7 @@ impl Session {
             needs_definitions: false,
             background: None,
             breaks: Vec::new(),
+            gone_variables: BTreeMap::new(),
         }
     }
 
@@ -91,9 +96,8 @@ impl Session {
         self.compiler.analyze(query)
     }
 
-    /// The variables with their types, and the names and texts of the functions and types.
-    pub(crate) fn defined(&self) -> (BTreeMap<String, String>, impl Iterator<Item = (&str, &str)>) {
-        (self.compiler.variables.clone(), self.compiled_cells.named_items())
+    pub(crate) fn names(&self) -> Names {
+        Names::new(self.compiler.variables.clone(), self.compiled_cells.named_items(), self.compiler.library_files())
     }
 
     /// `number` names the cell in messages.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::Session;
 use super::commands::{Call, Role, step};
 use crate::cell_output::{CellError, ErrorKind, Sink, stdout_text};
+use crate::ranks::TrainingState;
 use crate::source::Cell;
 
 #[derive(Clone, Default)]
@@ -40,7 +41,7 @@ pub(super) fn finish_commands(session: &mut Session, mut rest: PendingCell, show
         let left = last_step.saturating_sub(session.steps());
         (left > 0).then(|| rest.commands.push_front(step::call(left)));
     } else if rest.commands.front().is_some_and(|call| call.role == Role::Wait) {
-        session.set_paused(false, show);
+        session.set_training_state(TrainingState::Running, show);
     }
     finish(session, rest, show)
 }

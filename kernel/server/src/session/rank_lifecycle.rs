@@ -7,6 +7,7 @@ use super::recovery::UNFINISHED;
 use super::{Session, failure};
 use crate::cell_output::{CellError, CellOutput, Sink, plain_text, stderr_text};
 use crate::compiler::{Request, Runtime};
+use crate::ranks::TrainingState;
 use crate::ranks::{Allocation, LaunchConfig, Ranks, reply_text};
 use crate::{MAX_RANKS, gpus};
 
@@ -37,7 +38,14 @@ impl Session {
         let saved = self.save_before_restart(show)?;
         let mut dropped: Vec<String> = self.compiler.variables.keys().cloned().collect();
         self.compiler.forget_variables()?;
-        (self.background, self.breaks, self.pending_cell, self.unsaved_step) = Default::default();
+        self.set_training_state(TrainingState::Replaced("the ranks were restarted"), show);
+        for name in &dropped {
+            self.gone_variables.insert(
+                name.clone(),
+                format!("`{name}` was dropped when the ranks were restarted; run the cell that made it again"),
+            );
+        }
+        (self.breaks, self.pending_cell, self.unsaved_step) = Default::default();
         self.journal = Journal { earlier_definitions: self.compiled_cells.definitions(), ..Journal::default() };
         if self.ranks.take().is_some_and(|ranks| ranks.has_trainer)
             | self.recovery.take().is_some_and(|it| it.had_trainer)

@@ -10,7 +10,7 @@ use super::journal::Entry;
 use super::{Session, failure};
 use crate::cell_output::{CellError, CellOutput, ErrorKind, Sink, stderr_text};
 use crate::compiler::{Request, RunResult};
-use crate::ranks::Outcome;
+use crate::ranks::{Outcome, Pause, TrainingState};
 use crate::source::{Cell, check_statics, render_compile_errors};
 use crate::tables;
 
@@ -32,6 +32,9 @@ impl Session {
             let notice =
                 format!("This cell redefines their types, so these variables were dropped: {}\n", stale.join(", "));
             show(stderr_text(notice));
+            let why =
+                |name: &String| format!("`{name}` was dropped, since cell {number} redefined its type; make it again");
+            self.gone_variables.extend(stale.iter().map(|name| (name.clone(), why(name))));
         }
         self.compile_and_run(cell, number, None, show)
     }
@@ -115,9 +118,9 @@ impl Session {
         });
         if builds_a_trainer {
             self.journal.changes.clear();
-            self.end_training("ended, since a newer trainer was built", show);
+            self.set_training_state(TrainingState::Replaced("a newer trainer was built"), show);
         } else if outcome.as_ref().is_some_and(|outcome| outcome.halted.is_some()) {
-            self.set_paused(true, show);
+            self.set_training_state(TrainingState::Paused(Pause::AtBreak), show);
         }
         if let Err(error) = evaluated {
             // evcxr loses the place of an error in a `use`, except when it only checks.
@@ -127,7 +130,13 @@ impl Session {
             return Err(self.compile_error(error, cell, number));
         }
 
+        self.gone_variables.retain(|name, _| !self.compiler.variables.contains_key(name));
         let Some(outcome) = outcome else { return Ok(()) };
+        let mut lost = known_before;
+        lost.extend(cell.bound.iter().cloned());
+        lost.retain(|name| !self.compiler.variables.contains_key(name));
+        self.gone_variables
+            .extend(lost.iter().map(|name| (name.clone(), explain_gone(name, number, outcome.succeeded()))));
         if outcome.succeeded() {
             tables::values(outcome.values).into_iter().for_each(|bundle| show(CellOutput::Value(bundle)));
             return Ok(());
@@ -138,9 +147,6 @@ impl Session {
             error.text +=
                 "\nnote: the ranks that :on leaves out make no call; use `if rank() == ...` around a part of the cell";
         }
-        let mut lost = known_before;
-        lost.extend(cell.bound.iter().cloned());
-        lost.retain(|name| !self.compiler.variables.contains_key(name));
         error.text += &failure::what_survives(&lost, self.ranks.as_ref());
         Err(error)
     }
@@ -148,10 +154,21 @@ impl Session {
     fn compile_error(&self, error: evcxr::Error, cell: &Cell, number: u64) -> CellError {
         match error {
             _ if self.signals.wants_stop() => CellError::interrupted(NOT_RUN),
-            evcxr::Error::CompilationErrors(errors) => {
-                CellError::new(ErrorKind::CompileError, render_compile_errors(&errors, number, cell))
-            }
+            evcxr::Error::CompilationErrors(errors) => CellError::new(
+                ErrorKind::CompileError,
+                render_compile_errors(&errors, number, cell, &self.gone_variables),
+            ),
             other => CellError::new(ErrorKind::CompileError, other.to_string()),
         }
+    }
+}
+
+fn explain_gone(name: &str, cell: u64, has_succeeded: bool) -> String {
+    match has_succeeded {
+        true => format!(
+            "`{name}` is gone, since cell {cell} moved it; run the cell that made it again\n\
+             help: to keep it next time, pass `{name}.clone()`, or move a clone into the closure"
+        ),
+        false => format!("`{name}` was lost when cell {cell} failed; run the cell that made it again"),
     }
 }

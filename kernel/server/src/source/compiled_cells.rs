@@ -106,6 +106,10 @@ impl CompiledCells {
         variables.iter().filter(|(_, type_name)| mentions(type_name, &changed)).map(|(name, _)| name.clone()).collect()
     }
 
+    pub(crate) fn describe_place(&self, place: &Place) -> Option<String> {
+        self.locate(place).map(|(run, line)| format!("cell {}, line {line}", run.number))
+    }
+
     fn locate(&self, place: &Place) -> Option<(&Compilation, u32)> {
         let library = place.library.as_ref()?.file_name()?;
         let run = self.cells.iter().rfind(|run| run.library == library && place.file == GENERATED_FILE)?;

@@ -1,5 +1,6 @@
 //! Messages that point into a cell, in the manner of rustc's.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use evcxr::CompilationError;
@@ -11,14 +12,20 @@ pub(super) fn quote_line(label: &str, number: u64, text: &str, line: u32) -> Str
     format!(" --> {label}cell {number}, line {line}\n{line:>3} | {quoted}\n")
 }
 
-pub(crate) fn render_compile_errors(errors: &[CompilationError], number: u64, cell: &Cell) -> String {
-    let mut rendered: Vec<String> =
-        errors.iter().filter(|error| error.level() != "warning").map(|error| render(error, number, cell)).collect();
+/// `gone` says why each variable of an earlier cell no longer exists.
+pub(crate) fn render_compile_errors(
+    errors: &[CompilationError],
+    number: u64,
+    cell: &Cell,
+    gone: &BTreeMap<String, String>,
+) -> String {
+    let errors = errors.iter().filter(|error| error.level() != "warning");
+    let mut rendered = Vec::from_iter(errors.map(|error| render(error, number, cell, gone)));
     rendered.dedup();
     undo_rewrites(rendered.join("\n").trim_end())
 }
 
-fn render(error: &CompilationError, number: u64, cell: &Cell) -> String {
+fn render(error: &CompilationError, number: u64, cell: &Cell, gone: &BTreeMap<String, String>) -> String {
     let mut text =
         format!("error{}: {}\n", error.code().map(|code| format!("[{code}]")).unwrap_or_default(), error.message());
     let mut labels: Vec<_> = error.spanned_messages().iter().filter_map(|label| Some((label.span?, label))).collect();
@@ -46,6 +53,12 @@ fn render(error: &CompilationError, number: u64, cell: &Cell) -> String {
         && let Some(code) = error.json["spans"][0]["text"][0]["text"].as_str()
     {
         let _ = writeln!(text, " --> in code from an earlier cell\n    | {code}");
+    }
+    // rustc would suggest a similar name or an import, which misleads.
+    let unknown =
+        error.message().split('`').nth(1).filter(|_| matches!(error.code(), Some("E0423" | "E0425"))).map(String::from);
+    if let Some(why) = unknown.and_then(|name| gone.get(&name)) {
+        return text + &format!("help: {why}\n");
     }
     let children = error.json["children"].as_array().into_iter().flatten();
     let notes = children.filter(|child| child["level"] == "note" && child["spans"][0].is_null());

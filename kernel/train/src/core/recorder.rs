@@ -20,7 +20,7 @@ pub trait Recorder: Send + Sync {
     /// Answers the oldest command that has no answer yet.
     fn reply(&self, _reply: Reply) {}
     /// Says why training has stopped at a `:break`.
-    fn halted(&self, _why: String) {}
+    fn halted(&self, _why: String, _is_break: bool) {}
     /// Stores more of the running cell's journal outside this rank, so that a replay has it even if the rank dies.
     fn append_journal(&self, _entries: Vec<u8>, _trainer_change: Option<TrainerChange>) {}
     /// Reports that `:recover` has finished. `unrestored` has a line for each thing that it could not restore.

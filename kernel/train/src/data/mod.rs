@@ -6,6 +6,7 @@ pub mod datasets;
 mod fake;
 mod images;
 mod loader;
+mod preprocessor;
 mod rank_loader;
 mod records;
 
@@ -20,6 +21,7 @@ pub(crate) use dataset::for_model;
 pub use fake::Fake;
 pub use images::ImagePipeline;
 pub use loader::Loader;
+pub use preprocessor::{Preprocessor, PreprocessorBuilder};
 pub(crate) use rank_loader::RankLoader;
 pub use records::{Records, Table};
 pub(crate) use sampler::BatchRows;

@@ -18,7 +18,7 @@ impl Debugger {
             self.controls.halted_after.set(Some(outcome.step));
             self.note_pause();
             if trainer.context.rank() == 0 {
-                trainer.context.recorder.halted(why);
+                trainer.context.recorder.halted(why, true);
             }
             return Ok(Flow::Halted);
         }

@@ -28,6 +28,7 @@ mod overflow;
 mod parameters;
 mod parity;
 mod patches;
+mod preprocessor;
 mod pretrained;
 mod profile;
 mod readers;
@@ -134,7 +135,7 @@ impl Recorder for Tape {
         self.replies.lock().unwrap().push(reply);
     }
 
-    fn halted(&self, why: String) {
+    fn halted(&self, why: String, _is_break: bool) {
         self.notice(why);
     }
 

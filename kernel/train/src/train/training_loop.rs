@@ -64,7 +64,12 @@ impl TrainingLoop {
         let show = |progress| (trainer.context.rank() == 0).then(|| trainer.context.recorder.progress(progress));
         let mut timed_since = (trainer.steps(), Instant::now());
 
-        while trainer.steps() < until && !self.stops_early()? {
+        let mut last = None;
+        while trainer.steps() < until {
+            if self.stops_early()? {
+                last.map(|last| show(Progress { has_stopped_early: true, ..last }));
+                break;
+            }
             let outcome = self.observed_step()?;
             let has_scale = trainer.settings.loss_scale.scaling != Scaling::Off;
             let progress = Progress {
@@ -76,8 +81,9 @@ impl TrainingLoop {
                 loss: outcome.mean_loss as f32,
                 loss_scale: has_scale.then_some(outcome.next_loss_scale as f32),
                 steps_per_second: (outcome.step - timed_since.0) as f64 / timed_since.1.elapsed().as_secs_f64(),
+                has_stopped_early: false,
             };
-            show(progress);
+            show(*last.insert(progress));
             match self.between_steps(&outcome)? {
                 Flow::Continue if trainer.steps() == outcome.step => {}
                 Flow::Continue | Flow::Resumed => timed_since = (trainer.steps(), Instant::now()),
@@ -99,7 +105,7 @@ impl TrainingLoop {
                 "training has stopped early after step {step}, since {why}\nhelp: to train on, build a new trainer on the same params"
             );
         } else if trainer.context.rank() == 0 {
-            trainer.context.recorder.halted(format!("Stopped early after step {step}, since {why}."));
+            trainer.context.recorder.halted(format!("Stopped early after step {step}, since {why}."), false);
         }
         Ok(true)
     }

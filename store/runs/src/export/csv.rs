@@ -23,8 +23,6 @@ pub fn csv(run: &Run, out: impl Write) -> io::Result<()> {
     out.flush()
 }
 
-/// A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
 fn as_spreadsheet_text(name: &str) -> String {
-    let name = text::escape_controls(name);
-    if name.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{name}") } else { name }
+    rankbook_table::as_spreadsheet_text(&text::escape_controls(name))
 }

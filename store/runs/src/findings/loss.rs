@@ -183,6 +183,13 @@ impl LossDetector {
             self.raise_bad_batch(step.step, earlier, log);
         }
         let Some((first_rank, example)) = spiking.first() else { return };
+        let usual = median(&mut normal.iter().map(|(_, own)| own.loss).collect::<Vec<_>>());
+        // If the other ranks are only just under the limit, the whole model has moved, and no rank's rows stand out.
+        if usual.is_some_and(|usual| example.loss - usual < self.unit.unwrap_or(spike::MIN_JUMP) / 2.0)
+            && example.loss.is_finite()
+        {
+            return;
+        }
         let ranks: Vec<u32> = spiking.iter().map(|(rank, _)| *rank).collect();
         if self.blames_the_optimizer(step.step, example.loss, &ranks, log) {
             return;
@@ -192,7 +199,7 @@ impl LossDetector {
             .filter(|(rank, _)| ranks.contains(rank))
             .take(MAX_RANKS_WITH_ROWS)
             .for_each(|(rank, rows)| log.keep_rows(step.step, *rank, rows));
-        let contrast = match median(&mut normal.iter().map(|(_, own)| own.loss).collect::<Vec<_>>()) {
+        let contrast = match usual {
             Some(usual) => {
                 let others: RankSet = normal.iter().map(|(rank, _)| *rank as usize).collect();
                 format!(", against {} on {others}", number(usual))

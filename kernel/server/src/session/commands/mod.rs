@@ -119,6 +119,11 @@ impl Call {
             print_reply(session.run_order(TrainerCommand { run: None, action: action.clone() }, show)?)
         })
     }
+
+    /// Makes the call end by showing background training in its own cell.
+    fn and_show_training(self) -> Self {
+        Self::new(move |session, show| (self.run)(session, show).inspect(|_| session.show_training(show)))
+    }
 }
 
 fn print_reply(reply: Reply) -> CommandResult {

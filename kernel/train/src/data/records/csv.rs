@@ -44,6 +44,40 @@ struct OpenTable {
     rows: Box<dyn Iterator<Item = Result<Row>> + Send>,
 }
 
+/// A whole table, in memory.
+pub(crate) struct TableCells {
+    pub(crate) names: Vec<String>,
+    pub(crate) rows: Vec<Row>,
+    /// The index of each requested field.
+    pub(crate) indices: Vec<usize>,
+    pub(crate) delimiter: u8,
+    pub(crate) decimal: Decimal,
+    table: Table,
+}
+
+impl TableCells {
+    /// Parses the field at `index` of a row. It returns `None` if the value is missing.
+    pub(crate) fn number(&self, row: &Row, index: usize) -> Result<Option<f64>> {
+        let cell = &row.cells[index];
+        if is_missing(cell) {
+            return Ok(None);
+        }
+        match self.decimal.read(cell, self.delimiter != b';') {
+            Ok(Some(number)) if number.is_finite() => Ok(Some(number)),
+            Ok(_) => {
+                Err(self.error(row, index, "which is no plain number\nhelp: a field of text needs .one_hot or .embed"))
+            }
+            Err(why) => {
+                Err(self.error(row, index, &format!("and {why}\nhelp: say which with .decimal_comma(true) or (false)")))
+            }
+        }
+    }
+
+    pub(crate) fn error(&self, Row { cells, line }: &Row, index: usize, why: &str) -> Error {
+        self.table.error(format!("line {line}: field {} is {:?}, {why}", self.names[index], &cells[index]))
+    }
+}
+
 impl Table {
     /// Describes the file at `path`, whose first row has the names of the fields.
     pub fn new(path: impl AsRef<Path>) -> Self {
@@ -119,6 +153,22 @@ impl Table {
                 Ok(bytes)
             })))
         }))
+    }
+
+    /// Reads every row. Only the fields at the positions `numbers` of `fields` decide the decimal mark.
+    pub(crate) fn cells(&self, fields: &[String], numbers: &[usize]) -> Result<TableCells> {
+        if self.missing.is_some() {
+            refuse!("a Preprocessor fills in missing numbers itself\nhelp: take .missing(..) off the table");
+        }
+        let sample = self.open(fields)?;
+        let decimal =
+            self.decimal_of(OpenTable { indices: numbers.iter().map(|at| sample.indices[*at]).collect(), ..sample });
+        let OpenTable { names, delimiter, indices, rows } = self.open(fields)?;
+        Ok(TableCells { names, rows: rows.collect::<Result<_>>()?, indices, delimiter, decimal, table: self.clone() })
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
     }
 
     fn open(&self, fields: &[String]) -> Result<OpenTable> {
@@ -200,7 +250,7 @@ impl Table {
         read: impl Fn(&str) -> Result<Option<f64>, String>,
     ) -> Result<Vec<u8>, String> {
         let bad = |why: &str| format!(" is {cell:?}, {why}");
-        if dtype == DType::F32 && MISSING.iter().any(|absent| cell.eq_ignore_ascii_case(absent)) {
+        if dtype == DType::F32 && is_missing(cell) {
             let value = self.missing.ok_or_else(|| bad("which is no number; .missing(value) would stand in for it"))?;
             return Ok(value.to_le_bytes().into());
         }
@@ -230,4 +280,8 @@ impl Table {
 
 fn is_same_name(a: &str, b: &str) -> bool {
     a.chars().flat_map(char::to_lowercase).eq(b.chars().flat_map(char::to_lowercase))
+}
+
+pub(crate) fn is_missing(cell: &str) -> bool {
+    MISSING.iter().any(|absent| cell.eq_ignore_ascii_case(absent))
 }

@@ -17,6 +17,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor};
 pub use csv::Table;
+pub(crate) use csv::{TableCells, is_missing};
 
 use super::Dataset;
 use crate::core::host_memory;

@@ -1,7 +1,6 @@
 //! Writes a model as a folder that transformers loads, or its LoRA adapters as one that PEFT loads.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Write;
 use std::path::Path;
 
 use candle_core::{DType, Device, Error, Tensor};
@@ -9,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::adapters::is_embedding;
 use super::lora::{ADAPTERS, adapter_names, is_adapter};
-use super::tensor_file::{Shapes, partial_file, replace};
+use super::tensor_file::{Shapes, write_bytes};
 use super::{ParamKind, Params, hub, weights_file};
 use crate::core::Group;
 use crate::{Result, refuse};
@@ -177,21 +176,12 @@ fn copy_companions(params: &Params, folder: &Path) -> Result<()> {
     let Some(source) = params.given_source() else { return Ok(()) };
     for name in COMPANION_FILES {
         if let Some(path) = hub::find_optional(&source, name)? {
-            write(&folder.join(name), &std::fs::read(path)?)?;
+            write_bytes(&folder.join(name), &std::fs::read(path)?)?;
         }
     }
     Ok(())
 }
 
 fn write_json(path: &Path, value: &Value) -> Result<()> {
-    write(path, (serde_json::to_string_pretty(value).map_err(Error::wrap)? + "\n").as_bytes())
-}
-
-/// Replaces a file atomically, since several ranks may write the same one.
-fn write(path: &Path, bytes: &[u8]) -> Result<()> {
-    let written = partial_file(path).and_then(|mut file| {
-        file.as_file_mut().write_all(bytes)?;
-        replace(file, path)
-    });
-    written.or_else(|error| refuse!("cannot write {}: {error}", path.display()))
+    write_bytes(path, (serde_json::to_string_pretty(value).map_err(Error::wrap)? + "\n").as_bytes())
 }
