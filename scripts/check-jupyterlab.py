@@ -1,10 +1,13 @@
 #!/usr/bin/env python3
-"""Runs the quickstart in a real JupyterLab, interrupts it and restarts it, and saves a picture of each theme.
+"""Runs the quickstart in a real JupyterLab: interrupts it, reloads the page while it trains, and restarts it.
+
+It then opens the reports of several runs, narrow and wide, and saves pictures of everything in each theme.
 
 Usage: scripts/check-jupyterlab.py FOLDER_FOR_PICTURES
 It needs a release build of rankbook, `pip install jupyterlab playwright`, and chromium on the PATH.
 """
 
+import itertools
 import json
 import os
 import secrets
@@ -15,10 +18,30 @@ import tempfile
 import time
 from pathlib import Path
 
-from playwright.sync_api import Page, expect, sync_playwright
+from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
 
 RANKBOOK = Path(__file__).resolve().parent.parent / "target/release/rankbook"
 PATIENCE_MS = 1_200_000
+TRAINING = """:ranks {ranks}
+let (train, test) = datasets::digits()?.split_at(1500);
+let params = Params::new(Precision::F16, 7);
+let model = Mlp::new(&[64, 32, 10], params.builder())?;
+let trainer = Trainer::builder(&params).name("digits").data(Loader::new(train).global_batch(64).shuffle(7));
+trainer.optimizer(AdamW::new(3e-3)).evaluate_every({steps} / 10, test).loss(move |batch| {{
+    {fault}
+    cross_entropy(&model.forward(&batch["x"])?, &batch["y"])
+}}).build()?.run({steps})?;"""
+# Each has its ranks, its steps, and a statement of its loss.
+REPORTS = {
+    "short": (2, 40, ""),
+    "million": (2, 1_000_000, ""),
+    "failed": (2, 400, 'assert!((rank(), batch.step()) != (1, 250), "a label is out of range");'),
+    "32-ranks": (
+        32,
+        150,
+        "if rank() == 19 && batch.step() > 60 { std::thread::sleep(std::time::Duration::from_millis(40)) }",
+    ),
+}
 
 
 def start_lab(work: Path) -> tuple["subprocess.Popen[bytes]", str]:
@@ -52,6 +75,43 @@ def shows(page: Page, text: str) -> None:
     expect(page.locator(".jp-OutputArea").get_by_text(text).first).to_be_attached(timeout=PATIENCE_MS)
 
 
+def reload_while_it_trains(page: Page, pictures: Path) -> None:
+    def run(code: str) -> Locator:
+        type_in_new_cell(page, code)
+        command(page, "notebook:run-cell")
+        return page.locator(".jp-Cell.jp-mod-active .jp-OutputArea")
+
+    expect(run(":train 200000")).to_contain_text("left  in the background", timeout=PATIENCE_MS)
+    page.evaluate("window.jupyterapp.commands.execute('docmanager:save')")
+    page.reload()
+    page.get_by_text("Rust (rankbook) | Idle").wait_for(timeout=PATIENCE_MS)
+    page.locator(".jp-CodeCell .jp-InputPrompt").last.click()
+    bar = run(":status").locator(".rankbook").first
+    expect(bar).not_to_have_text(bar.inner_text())
+    expect(run(":pause")).to_contain_text("paused; :resume goes on")
+    expect(run(":resume")).to_contain_text("steps/s  done", timeout=PATIENCE_MS)
+    expect(run(":status")).to_contain_text("Training is done")
+    page.screenshot(path=pictures / "reloaded.png")
+
+
+def look_at_reports(browser: Browser, work: Path, pictures: Path) -> None:
+    for name, (ranks, steps, fault) in REPORTS.items():
+        cell = {"cell_type": "code", "metadata": {}, "source": TRAINING.format(ranks=ranks, steps=steps, fault=fault)}
+        (work / "r.ipynb").write_text(json.dumps({"nbformat": 4, "metadata": {}, "cells": [cell]}))
+        rankbook = [RANKBOOK, "--store", work / "store"]
+        subprocess.run([*rankbook, "run", work / "r.ipynb", "--allow-errors"], check=True, capture_output=True)
+        report = (pictures / f"{name}.html").resolve()
+        subprocess.run([*rankbook, "report", "latest", "--html", report], check=True, capture_output=True)
+        for width, theme in itertools.product([390, 1300], ["light", "dark"]):
+            page = browser.new_page(viewport={"width": width, "height": 850}, color_scheme=theme)
+            page.goto(report.as_uri())
+            assert page.evaluate("document.documentElement.scrollWidth") <= width, f"{name} is wider than {width} px"
+            if name == "failed":
+                expect(page.get_by_text("a label is out of range").first).to_be_in_viewport()
+            page.screenshot(path=pictures / f"{name}-{width}-{theme}.png", full_page=True)
+            page.close()
+
+
 def use(page: Page, pictures: Path) -> None:
     page.get_by_text("Rust (rankbook) | Idle").wait_for(timeout=PATIENCE_MS)
     command(page, "notebook:run-all-cells")
@@ -72,8 +132,14 @@ def use(page: Page, pictures: Path) -> None:
     page.keyboard.insert_text("(1_000_000)?;")
     command(page, "notebook:run-cell")
     shows(page, "/1,002,000")
+    type_in_new_cell(page, "params.")
+    page.keyboard.press("Tab")
+    expect(page.locator(".jp-Completer-item").first).to_contain_text("builder", timeout=PATIENCE_MS)
+    page.keyboard.press("Escape")
+    expect(page.get_by_text("Rust (rankbook) | Busy")).to_be_visible()
     command(page, "notebook:interrupt-kernel")
     shows(page, "interrupted after step")
+    reload_while_it_trains(page, pictures)
 
     command(page, "notebook:restart-kernel")
     page.locator(".jp-Dialog .jp-mod-accept").click()
@@ -96,10 +162,11 @@ def main() -> None:
                 use(page, pictures)
             finally:
                 page.screenshot(path=pictures / "last.png")
+            look_at_reports(browser, Path(work), pictures)
         finally:
             lab.terminate()
             lab.wait()
-    print(f"JupyterLab ran, interrupted and restarted the quickstart. The pictures are in {pictures}.")
+    print(f"JupyterLab ran, interrupted, reloaded and restarted the quickstart. The pictures are in {pictures}.")
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ class Kernel:
         return shown.get("execute_result", shown.get("stream", ""))
 
     def rank_pids(self) -> list[int]:
-        return [int(row.split()[2]) for row in self.run(":status").splitlines()[1:]]
+        return [int(row.split()[2]) for row in self.run(":status").splitlines()[1:] if row[:8] != "Training"]
 
     def recording_seconds(self, ranks: list[int]) -> float:
         """The processor time so far of the whole kernel, and of each rank's threads that talk to it."""

@@ -113,8 +113,14 @@ def recording(kernel: Kernel) -> Iterator[Pair]:
     step = seconds_of(kernel.run, f":train {count}\n:wait") / count
     beside = (kernel.recording_seconds(ranks) - before) / count / len(ranks)
     times, snapshots, held = kernel.series("step_ms", "sys/snapshot_ms", "sys/snapshots_mib")
-    surveyed, plain = ([ms for number, ms in times if (number % 10 == 0) == is_tenth] for is_tenth in [True, False])
-    survey = max(0, statistics.median(surveyed) - statistics.median(plain)) / 1e3 / 10
+    # Each tenth step surveys the gradients, and after the first 200 each fiftieth samples the layers too.
+    plain, surveyed, sampled = (
+        statistics.median(
+            ms for number, ms in times if number > 200 and (number % 10 == 0) + (number % 50 == 0) == kind
+        )
+        for kind in range(3)
+    )
+    survey = (max(0, surveyed - plain) / 10 + max(0, sampled - surveyed) / 50) / 1e3
     checksum = float(kernel.run("time(1, 9, || trainer.params().checksum().map(drop))?")) / 100
 
     yield "recording, for each rank", "the MLP step", "ms", events + beside + survey + checksum, step

@@ -37,7 +37,7 @@ impl Args {
 
         let mut printer = Printer::default();
         let built = BuildFolder::prepare(&mut |progress| {
-            let is_building = matches!(progress, BuildProgress::Crates { done, total } if done < total);
+            let is_building = matches!(progress, BuildProgress::Crates { done, total, .. } if done < total);
             printer.progress(&progress.to_string(), !is_building);
             true
         });

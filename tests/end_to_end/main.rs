@@ -21,6 +21,7 @@ mod hub;
 mod jupyter;
 mod last_steps;
 mod learning;
+mod manual;
 mod notebook_life;
 mod privacy;
 mod quickstart;

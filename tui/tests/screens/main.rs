@@ -1,6 +1,7 @@
 //! The dashboard, driven by keys and the mouse as a user would. Unless a test says otherwise it is 120×30.
 
 mod details;
+mod layers;
 mod overview;
 mod rules;
 mod runs;

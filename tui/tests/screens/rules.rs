@@ -10,7 +10,7 @@ use ratatui::style::Color;
 use crate::{Screen, eventful, text};
 
 /// Each goes on from the one before.
-const TOUR: [&str; 17] = ["1", "e", "e", "e", "2", "e", "e", "3", "e", "4", "ee", "e", "5", "?", "f", "o", "i"];
+const TOUR: [&str; 18] = ["1", "e", "e", "e", "2", "e", "e", "3", "e", "4", "ee", "e", "5", "6", "?", "f", "o", "i"];
 
 #[test]
 fn no_size_panics_and_a_small_one_gives_the_figures() {

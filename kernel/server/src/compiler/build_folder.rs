@@ -23,16 +23,12 @@ overflow-checks = false
 incremental = false
 panic = "unwind"
 strip = "debuginfo"
-# One unit needs no link-time optimisation, which would take about as long again.
-codegen-units = 1
 
-[profile.dev.package]
-ctx = { opt-level = 2, debug-assertions = true, overflow-checks = true, incremental = true, codegen-units = 256 }
-# Training spends no time in these.
-gemm-c32 = { opt-level = 0 }
-gemm-c64 = { opt-level = 0 }
-raw-cpuid = { opt-level = 0 }
-typed-path = { opt-level = 0 }
+[profile.dev.package.ctx]
+opt-level = 2
+debug-assertions = true
+overflow-checks = true
+incremental = true
 "#;
 
 const WARM_MARKER_FILE: &str = "warm";

@@ -16,6 +16,8 @@ pub enum BuildProgress {
     Crates {
         done: u64,
         total: u64,
+        /// The crates that are being compiled now.
+        names: String,
     },
 }
 
@@ -23,8 +25,12 @@ impl std::fmt::Display for BuildProgress {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match *self {
             Self::Activity(ref activity) => f.write_str(activity),
-            Self::Crates { done, total } => {
-                write!(f, "{} {done}/{total}  building the rank runtime, once", crate::cell_output::bar(done, total))
+            Self::Crates { done, total, ref names } => {
+                write!(
+                    f,
+                    "{} {done}/{total}  building the rank runtime, once{names}",
+                    crate::cell_output::bar(done, total)
+                )
             }
         }
     }
@@ -47,7 +53,7 @@ impl BuildFolder {
 
     /// Runs cargo as evcxr will, so that evcxr finds everything built. evcxr itself would show no progress.
     pub(super) fn build_runtime(&self, report: &mut dyn FnMut(BuildProgress) -> bool) -> Result<Artifacts> {
-        let progress = [("CARGO_TERM_PROGRESS_WHEN", "always"), ("CARGO_TERM_PROGRESS_WIDTH", "100")];
+        let progress = [("CARGO_TERM_PROGRESS_WHEN", "always"), ("CARGO_TERM_PROGRESS_WIDTH", "80")];
         let mut cargo = self.cargo("build");
         cargo.arg("--message-format=json-render-diagnostics").envs(progress);
         cargo.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -66,7 +72,9 @@ impl BuildFolder {
             let progress = match line.split_whitespace().collect::<Vec<_>>().as_slice() {
                 ["Building", ..] => crates_built(&line).filter(|_| building).map(|(done, total)| {
                     last_total = total;
-                    BuildProgress::Crates { done, total }
+                    let names =
+                        line.split_once(&format!("/{total}")).map_or("", |(_, names)| names.trim_end()).to_owned();
+                    BuildProgress::Crates { done, total, names }
                 }),
                 ["Compiling", name, ..] => {
                     building |= *name != "ctx";
@@ -96,7 +104,7 @@ impl BuildFolder {
             );
         }
         if last_total > 0 {
-            report(BuildProgress::Crates { done: last_total, total: last_total });
+            report(BuildProgress::Crates { done: last_total, total: last_total, names: String::new() });
         }
         let messages = messages.join().expect("reading does not panic")?;
         Ok(Artifacts { runtime: artifact(&messages, "rankbook_runtime")?, cell: artifact(&messages, "ctx")? })

@@ -114,7 +114,7 @@ impl Compiler {
                 Ok(Event::Building(BuildProgress::Activity(activity))) => {
                     show(CellOutput::Display(plain_text(activity)))
                 }
-                Ok(Event::Building(progress @ BuildProgress::Crates { done, total })) => {
+                Ok(Event::Building(progress @ BuildProgress::Crates { done, total, .. })) => {
                     show(bar.progress(progress.to_string(), done == total))
                 }
                 Ok(Event::Ready(ready)) => self.ready = Some(ready),

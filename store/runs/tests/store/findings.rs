@@ -60,6 +60,8 @@ fn a_bad_batch_is_a_loss_that_is_odd_and_then_is_not() {
     check(losses(40..=40, &[1], 1.25), "");
     check(losses(40..=40, &[1], 1.26), "bad-batch [1] [40, 40]");
     check(losses(10..=10, &[1], 900.0), "");
+    // The whole model has moved, though only one rank is over the limit.
+    check(losses(40..=40, &[0, 2], 1.0).loss_at(40, 1, 1.3), "");
     check(losses(11..=11, &[1], 900.0), "bad-batch [1] [11, 11]");
     check(losses(2..=2, &[1], f32::INFINITY), "bad-batch [1] [2, 2]");
     check_at(42, losses(40..=40, &[0, 1, 2], 9.0), "");
@@ -175,4 +177,64 @@ fn the_loss_of_a_hand_written_step_may_rise_but_must_be_finite() {
         by_hand.setup.by_hand = true;
         check(by_hand, expected);
     }
+}
+
+/// The loss stays at 2, and each of these layers has a weight.
+fn flat_with_layers(count: usize, norms: impl Fn(u64, usize) -> [f64; 3] + 'static) -> Fixture {
+    healthy().edit_steps(|_, it| it.loss = 2.0).layers((0..count).map(|layer| format!("{layer}.weight")), norms)
+}
+
+#[test]
+fn a_layer_is_not_learning_if_it_stays_still_for_five_samples() {
+    let still = |last: u64, norms: [f64; 3]| {
+        flat_with_layers(2, move |step, layer| if layer == 0 && step <= last { norms } else { [1.0, 1.0, 1e-3] })
+    };
+    check(still(30, [1.0, 0.0, 0.0]), "");
+    check(still(40, [1.0, 0.0, 0.0]), "not-learning [0, 1, 2] [1, 40]");
+    check(still(100, [1.0, 1.0, 1.1e-7]), "");
+    check(still(100, [1.0, 1.0, 0.9e-7]), "not-learning [0, 1, 2] [1, 100]");
+    check(flat_with_layers(2, |_, _| [1.0, 1.0, 1.1e-6]), "");
+    check(flat_with_layers(2, |_, _| [1.0, 1.0, 0.9e-6]), "not-learning [0, 1, 2] [1, 100]");
+}
+
+#[test]
+fn a_gradient_vanishes_if_it_falls_a_thousandfold_by_depth() {
+    let by_depth = |norms: [f64; 4]| flat_with_layers(4, move |_, layer| [1.0, norms[layer], 1e-3]);
+    check(by_depth([0.9e-3, 1e-2, 1e-1, 1.0]), "vanishing-gradient [0, 1, 2] [1, 100]");
+    check(by_depth([1.1e-3, 1e-2, 1e-1, 1.0]), "");
+    check(by_depth([1e-6, 1.0, 1.0, 1.0]), "");
+}
+
+#[test]
+fn the_rate_is_too_high_only_if_a_large_update_is_followed_by_a_rise() {
+    let kinds = |update: f64, later: f32| {
+        let fixture = flat_with_layers(2, move |step, _| [1.0, 1.0, if step == 40 { update } else { 1e-3 }]);
+        let run =
+            fixture.edit_steps(move |_, it| it.loss = if it.step > 40 { later } else { 2.0 }).run(State::Finished);
+        findings::until(&run, 100).iter().any(|it| it.kind == findings::Kind::RateTooHigh)
+    };
+    assert_eq!([kinds(0.051, 3.1), kinds(0.049, 3.1), kinds(0.051, 2.9)], [true, false, false]);
+}
+
+#[test]
+fn memory_creeps_only_while_it_goes_on_growing() {
+    let used = |mib: fn(u64) -> u64| {
+        let gauge = move |step| Event::Gauge {
+            step,
+            name: rankbook_events::series::PRIVATE_MEMORY_MIB.to_owned(),
+            value: mib(step) as f32,
+        };
+        let fixture = Fixture::healthy(2, 1000)
+            .edit(move |step, rank, events| events.extend((rank == 1 && step % 10 == 0).then(|| gauge(step))));
+        let found = findings::until(&fixture.run(State::Finished), 1000);
+        Vec::from_iter(found.iter().map(|it| format!("{} {:?}", it.kind, it.ranks)))
+    };
+    assert_eq!(used(|step| 500 + step), ["memory-creep [1]"]);
+    let harmless: [fn(u64) -> u64; 4] = [
+        |step| 500 + step / 20,
+        |step| 500 + step.min(300),
+        |step| 500 + step % 100 * 5,
+        |step| if step > 500 { 900 } else { 500 },
+    ];
+    assert_eq!(harmless.map(|mib| used(mib).len()), [0; 4]);
 }
