@@ -98,7 +98,7 @@ def look_at_reports(browser: Browser, work: Path, pictures: Path) -> None:
     for name, (ranks, steps, fault) in REPORTS.items():
         cell = {"cell_type": "code", "metadata": {}, "source": TRAINING.format(ranks=ranks, steps=steps, fault=fault)}
         (work / "r.ipynb").write_text(json.dumps({"nbformat": 4, "metadata": {}, "cells": [cell]}))
-        rankbook = [RANKBOOK, "--store", work / "store"]
+        rankbook = [str(RANKBOOK), "--store", str(work / "store")]
         subprocess.run([*rankbook, "run", work / "r.ipynb", "--allow-errors"], check=True, capture_output=True)
         report = (pictures / f"{name}.html").resolve()
         subprocess.run([*rankbook, "report", "latest", "--html", report], check=True, capture_output=True)

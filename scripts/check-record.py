@@ -86,14 +86,15 @@ def learning(faults: dict[str, dict[str, str]]) -> None:
     output = run(*RECORD, *TORCHRUN, str(JOBS / "learning.py"), *faults).stdout
     runs = json.loads(run(RANKBOOK, "runs", "--json").stdout)[::-1]
     assert len(runs) == len(faults), runs
-    for (fault, expected), summary in zip(faults.items(), runs):
+    for index, (fault, expected) in enumerate(faults.items()):
+        summary = runs[index]
         found = {it["kind"]: it["evidence"] for it in report(summary["id"])["findings"] if it["level"] != "note"}
         assert found.keys() == expected.keys(), (fault, found)
         assert all(expected[kind] in evidence for kind, evidence in found.items()), (fault, found)
         rows = csv.DictReader(run(RANKBOOK, "export", summary["id"], "--format", "csv").stdout.splitlines())
         stored = {(row["series"], row["step"]): float(row["value"]) for row in rows}
         for name, step, tensor, *norms in printed(output, "norms"):
-            for series, norm in zip(["weight_norm", "grad_norm", "update_ratio"], norms):
+            for series, norm in {"weight_norm": norms[0], "grad_norm": norms[1], "update_ratio": norms[2]}.items():
                 if name == fault and int(step) <= 200:
                     value = stored[f"layers/{series}/{tensor}", step]
                     assert math.isclose(value, float(norm), rel_tol=1e-4), (fault, step, tensor, series, value, norm)

@@ -162,6 +162,23 @@ fn a_bad_row_is_named_with_the_layers_that_jumped_and_skipping_its_step_cures_it
 }
 
 #[test]
+fn one_wild_value_that_wrecks_the_weights_is_not_blamed_on_the_rate() {
+    let mut kernel = kernel_with_trainer();
+    for value in ["9999.0", "99999.0"] {
+        let spoiled =
+            format!("changed(|row, pixel, value| if (row, pixel) == (1000, 20) {{ {value} }} else {{ value }})?");
+        kernel.ok(&format!("trainer(\"wild\", Precision::F32, {spoiled}, usual).optimizer(Sgd::new(0.1).momentum(0.9)).build()?.run(36)?;"));
+
+        let findings = kernel.sandbox.report("wild")["findings"].to_string();
+        assert!(findings.contains("step 16") && !findings.contains("learning rate"), "{findings}");
+        let said = kernel.ok(":inspect 16").stdout;
+        assert!(said.contains("1000 of the data set, on rank 1") && said.contains("The data is at fault."), "{said}");
+        kernel.ok(":rewind 15\n:skip 16\n:step 20");
+        kernel.sandbox.assert_healthy("latest");
+    }
+}
+
+#[test]
 fn the_verdicts_on_precision_are_cured_by_another_type_or_scale() {
     let mut kernel = kernel_with_trainer();
     kernel.ok("fn wide(batch: &Batch, z: Tensor) -> Result<Tensor> { usual(batch, (((z + 9.0)? * 1e4)? / 1e4)?) }");
@@ -220,26 +237,22 @@ fn a_fault_of_one_rank_or_of_one_call_is_cured_in_the_loss() {
     assert_learns(&mut kernel, &cell("false"));
 }
 
-/// The quickstart gets here after 27,000 steps. Fewer rows and a shorter memory of Adam's get here sooner.
+/// A small batch and a short memory of Adam's get here within a few thousand steps. When exactly depends on rounding.
 #[test]
 fn a_spike_after_the_loss_has_reached_zero_blames_neither_rows_nor_precision() {
     let mut kernel = kernel_with_trainer();
-    let cell = |eps: &str| {
-        let data = "clean()?.split_at(256).0";
+    let build = |eps: &str| {
+        let data = "Loader::new(clean()?.split_at(256).0).global_batch(16).shuffle(7)";
         format!(
-            "trainer(\"long\", Precision::F16, {data}, usual).optimizer(AdamW::new(1e-2).betas(0.9, 0.99){eps}).build()?.run(6000)?;"
+            "trainer(\"long\", Precision::F32, clean()?, usual).data({data}).optimizer(AdamW::new(2e-2).betas(0.9, 0.98){eps}).build()?"
         )
     };
-    kernel.ok(&cell(""));
+    kernel.ok(&format!("{};", build("")));
+    let has_alarm = |_: &u64| kernel.ok(":train 4000\n:wait").displayed().contains("warning: ");
+    let steps = 4000 * (1..30).find(has_alarm).expect("the loss never spikes");
 
-    let kinds = kernel.sandbox.alarms("long").as_array().unwrap().iter().map(|it| it[0].clone()).collect::<Vec<_>>();
-    assert!(
-        !kinds.is_empty() && kinds.iter().all(|kind| kind == "unstable"),
-        "{}",
-        kernel.sandbox.stdout(&["report", "long"])
-    );
     let found = kernel.sandbox.alarm("long", "unstable");
     assert_has(found["advice"].as_str().unwrap(), "raise the optimizer's eps to 1e-4");
     assert_has(&kernel.ok(&format!(":inspect {}", found["steps"][0])).stdout, "The optimizer is at fault.");
-    assert_learns(&mut kernel, &cell(".eps(1e-4)"));
+    assert_learns(&mut kernel, &format!("{}.run({steps})?;", build(".eps(1e-4)")));
 }

@@ -42,20 +42,30 @@ fn every_completion_is_one_that_a_cell_can_use() {
         for receiver in RECEIVERS {
             let offered = kernel.complete(receiver);
             assert!(!offered.is_empty() || training != ":status", "{receiver}");
-            uses.extend(offered.iter().map(|name| format!("let _ = {receiver}{name};\n")));
+            let call = if receiver.ends_with('.') { "()" } else { "" };
+            uses.extend(offered.iter().map(|name| format!("let _ = {receiver}{name}{call};\n")));
         }
     }
     kernel.ok(":pause");
 
-    // A method that is named and not called gives E0615, and a generic function may need its types. Nothing else may.
-    let errors = kernel.error(&format!("if false {{\n{uses}}}"), "CompileError");
-    let is_expected = |line: &&str| {
-        ["error[E0615]", "error[E0283]", "error[E0282]", "error[E0790]"].iter().any(|it| line.starts_with(it))
+    // Each is called with no arguments, so the compiler may ask for those or for types, or say that it is a public field.
+    let unexpected = |errors: &str| {
+        let causes = [
+            "E0061",
+            "E0282",
+            "E0283",
+            "E0284",
+            "E0790",
+            "E0277",
+            " field, not a method",
+            "trait bounds were not satisfied",
+        ];
+        let is_expected = |error: &&str| causes.iter().any(|cause| error.contains(cause)) && !error.contains("private");
+        Vec::from_iter(errors.split("\nerror").filter(|error| !is_expected(error)).map(String::from))
     };
-    let others = Vec::from_iter(errors.lines().filter(|line| line.starts_with("error") && !is_expected(line)));
-    assert!(others.is_empty() && errors.matches("E0615").count() > 300, "{others:#?}");
-    let private = kernel.error("let _ = trainer.core;", "CompileError");
-    assert!(!is_expected(&private.as_str()), "{private}");
+    let errors = kernel.error(&format!("if false {{\n{uses}}}"), "CompileError");
+    assert!(unexpected(&errors).is_empty() && errors.matches("E0061").count() > 300, "{:#?}", unexpected(&errors));
+    assert_eq!(unexpected(&kernel.error("trainer.core();\ntensor.storage();\ntest.rows();", "CompileError")).len(), 3);
 
     let documented = kernel.ok(":doc Trainer").stdout;
     assert_has(&documented, "\nfn run(&self, steps: u64) -> Result<()>\n    Takes `steps` more steps");

@@ -13,7 +13,9 @@ fn replay_takes_keys_and_follows_a_resize() {
     let mut terminal = Pty::start(&Sandbox::new(), &["replay", &stored_run()]);
     terminal.shows("step 20 of 20").shows("finished").press(":7\r").shows("at step 7").shows("overflow in forward");
     terminal.press("2").shows("work time").press("\t").shows("layers.1.bias +3").press("\t").shows("all_reduce");
-    terminal.press("5").shows("The store has no runs.").press("\x1b[<0;68;1M").shows("[1 Overview]");
+    terminal.press("5").shows("The store has no runs.");
+    let tab = terminal.screen().split("Overview").next().unwrap().chars().count() + 1;
+    terminal.press(&format!("\x1b[<0;{tab};1M")).shows("Overview]");
     terminal
         .press("\x1b[C")
         .shows("step 8 of 20")

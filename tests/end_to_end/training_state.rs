@@ -100,7 +100,10 @@ fn a_run_that_a_restart_cuts_short_says_so_and_a_recovered_one_has_one_account()
     kernel.error(":step", "RankLost");
     kernel.ok(":recover");
     let report = kernel.sandbox.stdout(&["report", "latest"]);
-    assert!(!report.contains("took no steps") && report.contains("after step 20"), "{report}");
+    assert!(
+        !report.contains("took no steps") && report.contains("The first 20 steps are those of the run"),
+        "{report}"
+    );
 
     let id = kernel.ok(":train 2000000").display_ids.remove(0);
     kernel.redrawn_with(&id, " left");

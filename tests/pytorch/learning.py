@@ -7,12 +7,11 @@ import os
 import sys
 import time
 
+import rankbook
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-
-import rankbook
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()

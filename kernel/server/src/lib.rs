@@ -17,6 +17,7 @@ mod gpus;
 pub mod hub;
 mod jupyter;
 mod launch;
+mod names;
 mod prepare;
 mod programs;
 mod rank_process;

@@ -1,7 +1,14 @@
 //! Parallel, mixed-precision training on candle.
 //!
-//! The modules are layers, and each uses only those below it: `core`; `model` and `data`; `train`; `debug`; `recovery`;
-//! `api`. Cells see [`prelude`], and a rank's loop uses [`rank`].
+//! Everything that a cell has in scope is in [`prelude`]. A first model needs four of its types:
+//!
+//! - [`Params`](prelude::Params) holds the weights, and chooses their precision.
+//! - [`Dataset`](prelude::Dataset) holds the rows, and a [`Loader`](prelude::Loader) divides each batch among the ranks.
+//! - [`Trainer`](prelude::Trainer) takes the steps. [`TrainerBuilder`](prelude::TrainerBuilder) lists its options.
+//!
+//! [`rank`] is for the process that runs the cells, and a cell has no use for it.
+
+// The modules are layers, and each uses only those below it: `core`; `model` and `data`; `train`; `debug`; `recovery`; `api`.
 
 mod api;
 mod core;

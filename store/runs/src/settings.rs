@@ -66,8 +66,14 @@ pub fn labels(setups: &[&RunSetup]) -> Vec<String> {
     let mut labels = vec![String::new(); setups.len()];
     for group in std::iter::once(Vec::from_iter(0..setups.len())).chain(groups) {
         let mut differing = differences(&Vec::from_iter(group.iter().map(|index| flattened(setups[*index]))));
-        // A setting that a run lacks, as an import does, does not tell the others apart.
-        differing.retain(|(_, values)| values.iter().flatten().any(|it| Some(it) != values.iter().flatten().next()));
+        // An import has no settings, so what it lacks does not tell the others apart.
+        differing.retain(|(_, values)| {
+            let known = values
+                .iter()
+                .zip(&group)
+                .filter(|(value, index)| value.is_some() || !setups[**index].settings.is_empty());
+            Vec::from_iter(known).windows(2).any(|pair| pair[0].0 != pair[1].0)
+        });
         for (place, index) in group.into_iter().enumerate() {
             let own = differing.iter().filter_map(|(name, values)| Some(format!("{name}={}", values[place].as_ref()?)));
             let mut shown = Vec::from_iter(own.take(MAX_SHOWN + 1));
@@ -95,7 +101,7 @@ mod tests {
             setup("a", "0.01", &[("lr", "0.01"), ("width", "64")]),
             setup("b", "0.003", &[("width", "32")]),
         ];
-        assert_eq!(labels(&setups.each_ref()), ["lr=3e-3", "lr=0.01", "width=32 lr=0.003"]);
+        assert_eq!(labels(&setups.each_ref()), ["lr=3e-3", "lr=0.01", "lr=0.003 width=32"]);
         let named_alike = flattened(&setup("a", "0.1", &[("lr", "high")]));
         assert!(named_alike.contains(&("optimizer.lr".to_owned(), "0.1".to_owned())), "{named_alike:?}");
     }

@@ -113,7 +113,7 @@ fn the_mouse_moves_the_cursor_zooms_and_opens_a_tab() {
     let mut screen = Screen::watch(&Fixture::healthy(2, 830));
     screen.point(Down(Left), 9 + 20, 5).shows("at step 201 ").point(Up(Left), 9 + 30, 5).shows("step  201 ");
     screen.shows("at step 301 ").press("0").point(ScrollUp, 9 + 41, 5).shows("at step 411 ").shows("step  204 ");
-    screen.point(ScrollDown, 20, 5).shows("step  1 ").point(Down(Left), 116, 0).shows("[5 Runs]");
+    screen.point(ScrollDown, 20, 5).shows("step  1 ").point(Down(Left), 116, 0).shows("[6 Layers]");
 }
 
 #[test]

@@ -3,15 +3,12 @@
 //! rust-analyzer is slow to start and cannot be asked while a cell runs, so a list of known names is the fallback.
 
 mod completeness;
-mod declarations;
-mod names;
-mod prelude;
 
 pub(crate) use completeness::{Completeness, completeness};
-pub(crate) use names::Names;
 
 use crate::cell_output::{MimeBundle, plain_text};
 use crate::compiler::{AnalyzerQuery, AnalyzerReply, Completion};
+use crate::names::{Names, is_in_word, open_call, word_start};
 use crate::session::commands;
 use crate::source::without_commands;
 
@@ -84,23 +81,6 @@ pub(crate) fn inspect(text: &str, cursor: usize, names: &Names, analyzer: Analyz
 fn command_line_until<'a>(text: &'a str, code: &str, cursor: usize) -> Option<&'a str> {
     let line = text[..cursor].rsplit('\n').next()?.trim_start();
     (line.as_bytes() != &code.as_bytes()[cursor - line.len()..cursor]).then_some(line)
-}
-
-fn is_in_word(c: char) -> bool {
-    c.is_alphanumeric() || c == '_'
-}
-
-fn word_start(code: &str, end: usize) -> usize {
-    code[..end].trim_end_matches(is_in_word).len()
-}
-
-/// Finds the innermost parenthesis that is still open.
-fn open_call(code: &str) -> Option<usize> {
-    let mut depth = 0;
-    code.rfind(|c| {
-        depth += i32::from(c == ')') - i32::from(c == '(');
-        depth < 0
-    })
 }
 
 #[cfg(test)]

@@ -23,7 +23,7 @@ use tokio::sync::mpsc;
 use zeromq::{SocketRecv, SocketSend};
 
 use crate::LastSteps;
-use crate::assist::Names;
+use crate::names::Names;
 use crate::session::Session;
 use crate::signals::Signals;
 use history::History;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rankbook_events::{Event, KernelObservation, Progress, RankSet, RunId};
 use rankbook_runs::findings::{self, Finding, Kind};
-use rankbook_runs::text::count;
+use rankbook_runs::text::{count, escape_controls};
 use rankbook_runs::{Run, State, Store, ViewerRequest, Writer, plot};
 use rankbook_wire::Record;
 
@@ -238,6 +238,13 @@ impl OpenRuns {
         // The cell's own error says more about a failed step.
         let is_new = |(key, finding): &(_, Finding)| finding.kind != Kind::StepFailed && !self.reported.contains(key);
         let (keys, new): (Vec<_>, Vec<_>) = all.filter(is_new).unzip();
+        // A finding is shown under the last bar, so one of another run must name it.
+        let describe = |((id, ..), finding): (&(RunId, _, _, _), &Finding)| {
+            let other = self.readable().find(|(own, _)| own == id && self.active != Some(*id));
+            let name = other.map(|(_, run)| format!("In the run {}:\n", escape_controls(&run.header.setup.name)));
+            format!("{}{finding}", name.unwrap_or_default())
+        };
+        let shown = Vec::from_iter(keys.iter().zip(&new).take(SHOWN_FINDINGS).map(describe));
         if is_task_over {
             self.runs.values().flat_map(|run| &run.writer).for_each(|writer| self.advice.record_run(writer.run()));
             keys.iter().zip(&new).for_each(|((id, ..), finding)| self.advice.record_shown(id.to_string(), finding));
@@ -247,7 +254,7 @@ impl OpenRuns {
         }
         let more = Some(new.len().saturating_sub(SHOWN_FINDINGS)).filter(|more| *more > 0);
         let more = more.map(|more| format!("and {more} more, which `rankbook report` lists"));
-        new.iter().take(SHOWN_FINDINGS).map(ToString::to_string).chain(more).collect::<Vec<_>>().join("\n")
+        shown.into_iter().chain(more).collect::<Vec<_>>().join("\n")
     }
 
     pub(super) fn seal_all(&mut self) {

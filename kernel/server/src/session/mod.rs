@@ -16,9 +16,9 @@ use std::sync::Arc;
 
 use rankbook_events::Break;
 
-use crate::assist::Names;
 use crate::cell_output::{CellError, ErrorKind, Sink};
 use crate::compiler::{AnalyzerQuery, AnalyzerReply, Compiler, Target};
+use crate::names::Names;
 use crate::ranks::RecordingOptions;
 use crate::ranks::{LaunchConfig, Outcome, Ranks};
 use crate::signals::Signals;

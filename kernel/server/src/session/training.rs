@@ -44,7 +44,7 @@ impl Session {
     /// Serves one order of a dashboard, or else trains until a cell waits. It says whether there was any work.
     pub(crate) fn work_between_cells(&mut self, is_cell_waiting: &dyn Fn() -> bool, show: Sink<'_>) -> bool {
         self.signals.begin_cell();
-        if self.serve_dashboard(show) {
+        if super::orders::serve_dashboard(self, show) {
             return true;
         }
         let is_training = self.is_training();

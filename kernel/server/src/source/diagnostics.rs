@@ -62,7 +62,9 @@ fn render(error: &CompilationError, number: u64, cell: &Cell, gone: &BTreeMap<St
     }
     let children = error.json["children"].as_array().into_iter().flatten();
     let notes = children.filter(|child| child["level"] == "note" && child["spans"][0].is_null());
-    for note in notes.filter_map(|note| note["message"].as_str()) {
+    // These two are about running rustc by hand.
+    let is_useful = |note: &&str| !note.starts_with("the full name for the type") && !note.contains("`--verbose`");
+    for note in notes.filter_map(|note| note["message"].as_str()).filter(is_useful) {
         let _ = writeln!(text, "note: {note}");
     }
     for help in error.help().into_iter().chain(error.evcxr_extra_hint().map(String::from)) {

@@ -7,6 +7,7 @@ pub mod extension;
 mod hooks;
 mod params;
 mod profile;
+mod saved_preprocessor;
 mod saved_state;
 mod sharded_model;
 mod trainer;

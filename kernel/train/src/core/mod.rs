@@ -1,6 +1,7 @@
 //! The lowest layer: the rank's context, collectives on tensors, randomness, and the kernels of the CPU and the GPU.
 
 pub(crate) mod activation_checkpoint;
+pub(crate) mod atomic_file;
 mod command_queue;
 mod communication_costs;
 pub(crate) mod context;

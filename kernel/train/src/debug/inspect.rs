@@ -1,5 +1,6 @@
 //! Implements `:inspect`, which repeats a step in several ways to find what is at fault.
 
+use rankbook_events::SuspectRow;
 use rankbook_events::{FirstFault, Hazard, Inspection, Origin, Role, Verdict};
 
 use super::bad_rows::{SuspectBatch, find_outliers};
@@ -199,6 +200,13 @@ fn explain_loss(
     let is_unstable =
         world.gather_objects(&debugger.timeline.borrow().is_rising_after_a_fit(report.step))?.contains(&true);
     let has_outlier = report.rows.iter().any(|row| row.oddity.is_some());
+    // One such row can wreck the weights, though the batch's mean loss hides it.
+    let is_hidden = |row: &&SuspectRow| {
+        row.oddity.is_some() && limits[row.rank as usize].is_some_and(|limit| row.loss > Some(limit))
+    };
+    if let Some(row) = report.rows.first().filter(is_hidden).filter(|_| report.ranks.is_empty()) {
+        report.ranks = vec![row.rank];
+    }
     report.verdict = match report.ranks.len() {
         0 => Verdict::Nothing,
         _ if is_unstable && !has_outlier => Verdict::Unstable,

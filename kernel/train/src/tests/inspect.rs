@@ -106,7 +106,10 @@ fn an_activation_that_overflows_only_in_f16_is_named_by_its_layer_and_a_mask_is_
     };
     let found = inspect(Case { spoil, ..SOUND });
     assert_eq!((found.verdict, found.finite_in_f32, found.many_rows), (Verdict::Precision, Some(true), true));
-    assert_eq!(first(&found), (Role::Value, "second.bias", &[1, 24, 20][..]));
+    assert!(
+        matches!(first(&found), (Role::ValueOf(it), "second.bias", [1, 24, 20]) if it.name == "affine"),
+        "{found:?}"
+    );
 }
 
 #[test]
@@ -189,7 +192,8 @@ fn a_hand_written_step_is_inspected_and_keeps_no_update() {
         trainer.build()?.run(3)?;
         let before = params.checksum()?;
         let found = inspected(tape, 2)?;
-        assert!(found.iter().all(|found| rows(found) == [(1, 13)] && found.verdict == Verdict::Data), "{found:?}");
+        assert!(found.iter().all(|found| rows(found) == [(1, 13)] && found.verdict == Verdict::Model), "{found:?}");
+        assert!(found.iter().all(|found| matches!(first(found).0, Role::ValueOf(it) if it.name == "div")), "{found:?}");
         inspected(tape, 4)?;
         assert_eq!(params.checksum()?, before);
         Ok(())

@@ -153,6 +153,14 @@ impl LossDetector {
             let (jumps, began_not_finite) = &self.start_of_rise;
             let advice = if !log.losses.has_updated {
                 format!("No update has been made, so the learning rate is not the cause. Run :inspect {first}.")
+            } else if let Some(jump) = log
+                .losses
+                .sudden_jump_before(*first)
+                .filter(|_| recent_setting.is_none() && !log.covers(Kind::RateTooHigh, 0))
+            {
+                format!(
+                    "It began with a sudden jump of the gradients. Run :inspect {jump}, which tells whether a row is at fault."
+                )
             } else if *began_not_finite && recent_setting.is_none() && !log.covers(Kind::RateTooHigh, 0) {
                 format!("The loss had not risen before. Run :inspect {first}, which names the cause.")
             } else {

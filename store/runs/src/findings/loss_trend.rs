@@ -7,6 +7,11 @@ use rankbook_events::spike;
 use crate::aggregator::MergedStep;
 use crate::statistics::median;
 
+/// A gradient that grows this many times in one step, with no growth before, comes from the batch more than the rate.
+const SUDDEN_FACTOR: f32 = 50.0;
+/// Trouble is put down to such a jump for this many steps after it.
+const SUDDEN_STEPS: u64 = 20;
+
 #[derive(Default)]
 pub(super) struct LossTrend {
     /// The first finite loss, averaged over the ranks.
@@ -16,11 +21,20 @@ pub(super) struct LossTrend {
     tiny_losses: u64,
     fitted_at: Option<(u64, f32)>,
     pub(super) has_updated: bool,
+    /// The last steps at which a gradient has jumped at all, and has jumped suddenly.
+    last_jump: Option<u64>,
+    sudden_jump: Option<u64>,
 }
 
 impl LossTrend {
     pub(super) fn add(&mut self, step: &MergedStep) {
         self.has_updated |= step.is_updated();
+        if let Some(factor) = step.gradient_jumps.iter().map(|(_, factor)| *factor).reduce(f32::max) {
+            let was_calm = self.last_jump.replace(step.step).is_none_or(|last| last + SUDDEN_STEPS < step.step);
+            if was_calm && factor >= SUDDEN_FACTOR {
+                self.sudden_jump = Some(step.step);
+            }
+        }
         let Some(loss) = step.mean_loss().map(|loss| loss as f32) else { return };
         self.first = self.first.or(loss.is_finite().then_some(loss));
         self.recent.push_back(if loss.is_finite() { loss } else { f32::INFINITY });
@@ -30,6 +44,11 @@ impl LossTrend {
             self.fitted_at = Some((step.step, loss));
         }
         self.fitted_at.take_if(|(at, _)| *at + spike::FITTED_WINDOW < step.step);
+    }
+
+    /// The step of a sudden jump of the gradients, if there was one at `step` or shortly before.
+    pub(super) fn sudden_jump_before(&self, step: u64) -> Option<u64> {
+        self.sudden_jump.filter(|jump| (*jump..=jump + SUDDEN_STEPS).contains(&step))
     }
 
     /// The median of the last few losses. One that is not finite counts as infinite.

@@ -129,7 +129,8 @@ impl NotLearningDetector {
             for sample in tensors {
                 let cause = match sample.lr {
                     0.0 => Cause::ZeroRate,
-                    _ if has_converged => continue,
+                    // A rate that is too high kills ReLUs, and its own finding has the cure.
+                    _ if has_converged || log.covers(Kind::RateTooHigh, 0) => continue,
                     // A bias that comes before a normalisation layer has no effect, and so no gradient.
                     _ if sample.gradient_squares == 0.0 && (gradient == 0.0 || !is_bias(sample)) => Cause::ZeroGradient,
                     _ if is_still && should_move => Cause::TinyUpdate,

@@ -11,6 +11,8 @@ use crate::text::{count, number};
 
 /// The held-out loss is above its best by this share, and the training loss is below what it was by as much.
 const MARGIN: f32 = 0.1;
+/// The rise is also this share of the first training loss, since a small loss varies by more than `MARGIN` by chance.
+const MIN_RISE: f32 = 0.05;
 /// That holds in this many evaluations in a row.
 const EVALUATIONS: usize = 3;
 
@@ -92,7 +94,8 @@ impl OverfittingDetector {
             return;
         }
         metric.since_best += 1;
-        let has_parted = value > best + MARGIN * best.abs() && training < training_then - MARGIN * training_then.abs();
+        let least_rise = (MARGIN * best.abs()).max(MIN_RISE * log.losses.first.unwrap_or(0.0).abs());
+        let has_parted = value > best + least_rise && training < training_then - MARGIN * training_then.abs();
         metric.far_above = if has_parted { metric.far_above + 1 } else { 0 };
         if metric.far_above < EVALUATIONS || is_improving || !has_word(&name, &["loss"]) {
             return;

@@ -48,7 +48,10 @@ impl Detector for RateDetector {
         let Some(first) = log.losses.first.filter(|_| !self.may_rise) else { return };
         if !step.layers.is_empty() {
             self.lowest_loss = self.lowest_loss.into_iter().chain(log.losses.level()).reduce(f32::min);
-            self.note_update(step);
+            // An update that is large because its gradient was says nothing about the rate.
+            if self.first_large.is_some() || log.losses.sudden_jump_before(step.step).is_none() {
+                self.note_update(step);
+            }
         }
         let Some(update) = self.first_large.as_ref().filter(|_| self.steps_seen >= MIN_LOSSES) else { return };
         let lowest = self.lowest_loss.unwrap_or(first).min(first);

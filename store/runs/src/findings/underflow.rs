@@ -37,6 +37,10 @@ impl Detector for UnderflowDetector {
         if greatest == 0.0 && step.ranks().all(|(_, own)| own.loss != 0.0) {
             least.insert(None, 1.0);
         }
+        // The gradients of a model that has fitted its rows are meant to be nearly 0.
+        if log.losses.recent_fit().is_some() {
+            least.clear();
+        }
         let extend_streak = |tensor: &Option<&str>| {
             let tensor = tensor.map(String::from);
             let (first, count) = self.streaks.get(&tensor).copied().unwrap_or((step.step, 0));

@@ -114,7 +114,7 @@ mod tests {
     #[test]
     fn an_axis_suits_the_bulk_of_the_values_and_repeats_no_label() {
         let falling = Vec::from_iter((0..40).map(|step| 2.0 * 0.7_f32.powi(step)).chain([0.0]));
-        assert_eq!(labels(&falling), "1e-6 1e-4 0.01 1");
+        assert_eq!(labels(&falling), "1e-4 0.01 1");
         assert_eq!(labels(&[3e-3; 9]), "3.0e-3");
         assert_eq!(labels(&[0.9181, 0.9193]), "0.9185 0.9190");
         assert_eq!(labels(&[-40.0, 0.0, 55.0]), "-40 -20 0 20 40");

@@ -245,8 +245,9 @@ mod tests {
     #[test]
     fn only_trouble_is_red() {
         let picture = |fixture: &Fixture| for_notebook(&fixture.run(State::Live)).unwrap();
-        let red_lines =
-            |svg: &str| svg.split("<path").find(|path| path.contains(chart::RED)).unwrap().matches('V').count();
+        let red_lines = |svg: &str| {
+            svg.split('<').find(|tag| tag.starts_with("path") && tag.contains(chart::RED)).unwrap().matches('V').count()
+        };
         let few = Fixture::healthy(2, 3000).overflow([100, 200, 300], Origin::Backward, &[0]);
         assert!(picture(&few).contains("3 routine skips") && red_lines(&picture(&few)) == 0);
         let spoiled = picture(&few.overflow([1550], Origin::Forward, &[1]));

@@ -117,7 +117,7 @@ fn names_stay_text_in_the_page_and_in_the_report() {
 
     let (page, text) = (report::html(&run), report::text(&run));
 
-    assert!(page.contains("<h2>&lt;img src=x&gt;</h2>") && page.contains("warning: bad-batch, step 5"));
+    assert!(page.contains("<b>&lt;img src=x&gt;</b>") && page.contains("warning: bad-batch, step 5"));
     assert!(["<script", "<img", "\x1b", "\u{202e}", "href="].iter().all(|active| !page.contains(active)));
     assert!(text.contains("<script>\\x1b[2J") && !text.contains(['\x1b', '\u{202e}']));
 }

@@ -7,7 +7,11 @@ fn parse(line: &Line) -> Result<Call, String> {
     let [step] = line.arguments[..] else { return Err(":inspect takes one step, as in `:inspect 140`".to_owned()) };
     let step = parse_count(":inspect", "a step", step, 1)?;
     Ok(Call::new(move |session, show| {
-        match session.run_order(TrainerCommand { run: None, action: Action::Inspect(step) }, show)? {
+        match crate::session::orders::run_order(
+            session,
+            TrainerCommand { run: None, action: Action::Inspect(step) },
+            show,
+        )? {
             reply @ Reply::Inspected(..) => {
                 Ok(print_reply(reply)? + &session.ranks(show)?.describe_inspected_run(step))
             }

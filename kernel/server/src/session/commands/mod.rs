@@ -116,7 +116,11 @@ impl Call {
     /// A call that has the newest trainer carry out `action`, and prints its reply.
     fn order(action: Action) -> Self {
         Self::new(move |session, show| {
-            print_reply(session.run_order(TrainerCommand { run: None, action: action.clone() }, show)?)
+            print_reply(crate::session::orders::run_order(
+                session,
+                TrainerCommand { run: None, action: action.clone() },
+                show,
+            )?)
         })
     }
 

@@ -3,21 +3,18 @@
 mod predictions;
 mod statistics;
 
-use std::path::Path;
 use std::sync::Arc;
 
-use candle_core::{Device, Error, Tensor};
+use candle_core::{Device, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::records::{TableCells, is_missing};
 use super::{Dataset, Table};
 use crate::core::abbreviate_list;
-use crate::model::params::{Params, write_bytes};
+
 use crate::{Result, refuse};
 use statistics::{Canonical, Normalizer, Vocabulary, as_category, as_id};
 
-const FILE: &str = "preprocessor.json";
-const VERSION: u32 = 1;
 /// The most values that a one-hot field or the classes may have.
 const MAX_VALUES: usize = 1000;
 /// In a table of at least this many rows, a field with no known value is taken for a mistake.
@@ -37,7 +34,6 @@ const ROWS_WITH_A_KNOWN_VALUE: usize = 20;
 /// ```
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Preprocessor {
-    version: u32,
     /// The number of fields in the file that it was fitted on.
     width: usize,
     /// The target, if there is one, is the last.
@@ -149,7 +145,7 @@ impl PreprocessorBuilder {
             Ok(Field { name, encoding })
         };
         let fields = names.into_iter().zip(uses).zip(&cells.indices).map(fit).collect::<Result<_>>()?;
-        Ok(Preprocessor { version: VERSION, width: cells.names.len(), fields })
+        Ok(Preprocessor { width: cells.names.len(), fields })
     }
 
     fn with(mut self, fields: impl IntoIterator<Item = impl ToString>, used: Use) -> Self {
@@ -264,28 +260,6 @@ impl Preprocessor {
         let mut dataset = Dataset::new(columns)?;
         dataset.fields = Arc::new([("x".to_owned(), names)].into());
         Ok(dataset)
-    }
-
-    /// Writes `preprocessor.json`, and the weights as `model.safetensors`, into one folder.
-    #[track_caller]
-    pub fn save(&self, params: &Params, folder: impl AsRef<Path>) -> Result<()> {
-        params.save(folder.as_ref().join("model.safetensors"))?;
-        write_bytes(&folder.as_ref().join(FILE), &serde_json::to_vec_pretty(self).map_err(Error::wrap)?)
-    }
-
-    /// Reads the preprocessor from a folder that [`save`](Self::save) has written. `params.load` reads the weights.
-    pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
-        let path = folder.as_ref().join(FILE);
-        let read = || {
-            let json: serde_json::Value = serde_json::from_slice(&std::fs::read(&path)?).map_err(Error::msg)?;
-            match json["version"].as_u64() {
-                Some(version) if version > VERSION.into() => {
-                    refuse!("it has version {version}, but this rankbook reads {VERSION}")
-                }
-                _ => serde_json::from_value(json).map_err(Error::msg),
-            }
-        };
-        read().or_else(|error: Error| refuse!("cannot load {}: {error}", path.display()))
     }
 
     fn target(&self) -> Option<&Encoding> {

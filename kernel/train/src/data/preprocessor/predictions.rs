@@ -7,8 +7,8 @@ use rankbook_table::{Decimal, WriterBuilder, as_spreadsheet_text, is_number};
 
 use super::statistics::{Normalizer, Vocabulary};
 use super::{Encoding, Preprocessor};
+use crate::core::atomic_file::write_bytes;
 use crate::data::Table;
-use crate::model::params::write_bytes;
 use crate::{Result, refuse};
 
 impl Preprocessor {

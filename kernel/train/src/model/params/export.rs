@@ -8,9 +8,10 @@ use serde_json::{Value, json};
 
 use super::adapters::is_embedding;
 use super::lora::{ADAPTERS, adapter_names, is_adapter};
-use super::tensor_file::{Shapes, write_bytes};
+use super::tensor_file::Shapes;
 use super::{ParamKind, Params, hub, weights_file};
 use crate::core::Group;
+use crate::core::atomic_file::write_bytes;
 use crate::{Result, refuse};
 
 const MODEL: &str = "model.safetensors";

@@ -26,7 +26,7 @@ pub use hub::pretrained_file;
 pub use lora::Lora;
 pub(crate) use parameter::{Backing, ParamKind, Parameter, Storage};
 use parking_lot::Mutex;
-pub(crate) use tensor_file::{Shapes, TensorFile, write_bytes};
+pub(crate) use tensor_file::{Shapes, TensorFile};
 pub(crate) use var_builder::{get_or_create, params_of};
 pub(crate) use weights_file::{shapes_of, write_file};
 

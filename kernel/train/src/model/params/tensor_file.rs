@@ -13,6 +13,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::json;
 use twox_hash::XxHash64;
 
+use crate::core::atomic_file::{partial_file, replace};
 use crate::core::host_memory;
 use crate::{Result, refuse};
 
@@ -124,26 +125,4 @@ impl TensorWriter {
     pub(crate) fn finish(self) -> Result<()> {
         replace(self.file, &self.path)
     }
-}
-
-/// Makes a file beside `path`, which is deleted unless it is given to `replace`.
-fn partial_file(path: &Path) -> Result<tempfile::NamedTempFile> {
-    let path = std::path::absolute(path)?;
-    let folder = path.parent().unwrap_or(&path);
-    std::fs::create_dir_all(folder)?;
-    Ok(tempfile::Builder::new().suffix(".partial").make_in(folder, |path| File::create_new(path))?)
-}
-
-fn replace(file: tempfile::NamedTempFile, path: &Path) -> Result<()> {
-    file.as_file().sync_all()?;
-    Ok(file.persist(path).map(drop).map_err(|it| it.error)?)
-}
-
-/// Replaces a file atomically, since several ranks may write the same one.
-pub(crate) fn write_bytes(path: &Path, bytes: &[u8]) -> Result<()> {
-    let written = partial_file(path).and_then(|mut file| {
-        file.as_file_mut().write_all(bytes)?;
-        replace(file, path)
-    });
-    written.or_else(|error| refuse!("cannot write {}: {error}", path.display()))
 }

@@ -18,13 +18,13 @@ def gauges(device: torch.device | None) -> dict[str, float]:
     resident, shared = (int(count) * os.sysconf("SC_PAGESIZE") for count in pages[1:3])
     found = {"memory_mib": resident, "private_memory_mib": resident - shared, "free_memory_mib": free_bytes()}
     if device is not None and device.type == "cuda":
-        reserved = found["gpu_memory_mib"] = torch.cuda.memory_reserved(device)
-        found["gpu_free_memory_mib"] = torch.cuda.get_device_properties(device).total_memory - reserved
+        found["gpu_memory_mib"] = torch.cuda.memory_reserved(device)
+        found["gpu_free_memory_mib"] = torch.cuda.mem_get_info(device)[0]
     return {name: size / MIB for name, size in found.items()}
 
 
 def free_bytes() -> int:
-    """Returns the least of what the host has available and what each enclosing cgroup, such as a Slurm job's, allows."""
+    """Returns the least of what the host has free and what each enclosing cgroup, such as a Slurm job's, allows."""
     room = [field(Path("/proc/meminfo"), "MemAvailable:") * 1024]
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controller, group = line.split(":", 2)

@@ -1,13 +1,15 @@
 //! The names that a notebook had after its last cell, beside those of the prelude, of candle and of the standard library.
 
+mod declarations;
+mod prelude;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use super::declarations::{self, Entry, FIELD, type_name};
-use super::prelude::PRELUDE;
-use super::{open_call, word_start};
 use crate::compiler::Completion;
+use declarations::{Entry, FIELD, type_name};
+use prelude::PRELUDE;
 
 /// A list of completions is taken to be of a type if it has this share of that type's members, in percent.
 const MATCHING_PERCENT: usize = 70;
@@ -48,7 +50,7 @@ impl Names {
     }
 
     /// Gives the public names that can follow `code`.
-    pub(super) fn after<'a>(&'a self, code: &str) -> impl Iterator<Item = &'a Entry> + use<'a> {
+    pub(crate) fn after<'a>(&'a self, code: &str) -> impl Iterator<Item = &'a Entry> + use<'a> {
         let code = code.trim_end();
         let receiver = code.strip_suffix('.').filter(|rest| !rest.ends_with('.'));
         let owner = match receiver {
@@ -83,7 +85,7 @@ impl Names {
     /// Takes what a cell cannot use out of everything that rust-analyzer offers after `code`.
     ///
     /// evcxr has it offer private members too. It does not say whose they are, so the type is recognised by its members.
-    pub(super) fn hide_private(&self, code: &str, offered: &mut Vec<Completion>) {
+    pub(crate) fn hide_private(&self, code: &str, offered: &mut Vec<Completion>) {
         let names = BTreeSet::from_iter(offered.iter().map(|it| it.text.as_str()));
         let path = code.trim_end().strip_suffix("::").map(last_word);
         let mut members = BTreeMap::<&str, Vec<&Entry>>::new();
@@ -110,7 +112,7 @@ impl Names {
         });
     }
 
-    pub(super) fn is_declared(&self, name: &str) -> bool {
+    pub(crate) fn is_declared(&self, name: &str) -> bool {
         self.all().any(|entry| entry.is_public && entry.name == name)
     }
 
@@ -131,4 +133,21 @@ impl Names {
 
 fn last_word(code: &str) -> &str {
     &code[word_start(code, code.len())..]
+}
+
+pub(crate) fn is_in_word(c: char) -> bool {
+    c.is_alphanumeric() || c == '_'
+}
+
+pub(crate) fn word_start(code: &str, end: usize) -> usize {
+    code[..end].trim_end_matches(is_in_word).len()
+}
+
+/// Finds the innermost parenthesis that is still open.
+pub(crate) fn open_call(code: &str) -> Option<usize> {
+    let mut depth = 0;
+    code.rfind(|c| {
+        depth += i32::from(c == ')') - i32::from(c == '(');
+        depth < 0
+    })
 }

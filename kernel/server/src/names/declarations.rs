@@ -3,13 +3,13 @@
 use ra_ap_syntax::ast::{self, HasName, HasVisibility};
 use ra_ap_syntax::{AstNode, Edition, SourceFile, SyntaxNode};
 
-pub(super) struct Entry {
+pub(crate) struct Entry {
     /// The type or module that this name belongs to.
     pub(super) owner: Option<String>,
-    pub(super) name: String,
-    pub(super) kind: &'static str,
+    pub(crate) name: String,
+    pub(crate) kind: &'static str,
     /// The signature, and after an empty line the documentation.
-    pub(super) about: String,
+    pub(crate) about: String,
     pub(super) is_public: bool,
 }
 
