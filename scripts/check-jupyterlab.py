@@ -75,6 +75,16 @@ def shows(page: Page, text: str) -> None:
     expect(page.locator(".jp-OutputArea").get_by_text(text).first).to_be_attached(timeout=PATIENCE_MS)
 
 
+def completes_first(page: Page, name: str) -> None:
+    """JupyterLab gives up on a completion after a second, which a busy machine may exceed."""
+    first = page.locator(".jp-Completer-item").first
+    for _ in range(5):
+        if not first.is_visible():
+            page.keyboard.press("Tab")
+            time.sleep(2)
+    expect(first).to_contain_text(name)
+
+
 def reload_while_it_trains(page: Page, pictures: Path) -> None:
     def run(code: str) -> Locator:
         type_in_new_cell(page, code)
@@ -126,15 +136,13 @@ def use(page: Page, pictures: Path) -> None:
         page.screenshot(path=pictures / f"{theme.lower()}.png")
 
     type_in_new_cell(page, "trainer.ru")
-    page.keyboard.press("Tab")
-    expect(page.locator(".jp-Completer-item").first).to_contain_text("run", timeout=PATIENCE_MS)
+    completes_first(page, "run")
     page.keyboard.press("Enter")
     page.keyboard.insert_text("(1_000_000)?;")
     command(page, "notebook:run-cell")
     shows(page, "/1,002,000")
     type_in_new_cell(page, "params.")
-    page.keyboard.press("Tab")
-    expect(page.locator(".jp-Completer-item").first).to_contain_text("builder", timeout=PATIENCE_MS)
+    completes_first(page, "builder")
     page.keyboard.press("Escape")
     expect(page.get_by_text("Rust (rankbook) | Busy")).to_be_visible()
     command(page, "notebook:interrupt-kernel")

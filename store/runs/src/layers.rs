@@ -153,22 +153,20 @@ impl Series {
     }
 }
 
-impl Run {
-    /// The names of the parameters that have been sampled, in natural order.
-    pub fn tensors(&self) -> Vec<&str> {
-        self.sampled(|name| if let Name::Tensor(LayerFigure::GradientNorm, it) = name { Some(it) } else { None })
-    }
+/// The names of the parameters that have been sampled, in natural order.
+pub fn tensors(run: &Run) -> Vec<&str> {
+    sampled(run, |name| if let Name::Tensor(LayerFigure::GradientNorm, it) = name { Some(it) } else { None })
+}
 
-    /// The names of their blocks. An imported run has none.
-    pub fn blocks(&self) -> Vec<&str> {
-        self.sampled(|name| if let Name::Block(LayerFigure::GradientNorm, it) = name { Some(it) } else { None })
-    }
+/// The names of their blocks. An imported run has none.
+pub fn blocks(run: &Run) -> Vec<&str> {
+    sampled(run, |name| if let Name::Block(LayerFigure::GradientNorm, it) = name { Some(it) } else { None })
+}
 
-    fn sampled(&self, pick: fn(&Name) -> Option<&String>) -> Vec<&str> {
-        let mut names = Vec::from_iter(self.names().filter_map(pick).map(String::as_str));
-        sort_naturally(&mut names);
-        names
-    }
+fn sampled(run: &Run, pick: fn(&Name) -> Option<&String>) -> Vec<&str> {
+    let mut names = Vec::from_iter(run.names().filter_map(pick).map(String::as_str));
+    sort_naturally(&mut names);
+    names
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 //!
 //! A model whose tensors do not all fit is shown by its blocks, and `Enter` opens one.
 
-use rankbook_runs::layers::{HeatScale, block_of};
+use rankbook_runs::layers::{self, HeatScale, block_of};
 use rankbook_runs::{LayerFigure, Name, Series, text};
 use ratatui::prelude::{Buffer, Rect, Style};
 
@@ -92,11 +92,11 @@ pub(super) fn draw(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
 /// Returns the names of the rows, and whether they are blocks.
 fn listed<'a>(scene: &Scene<'a>, room: u16) -> (Vec<&'a str>, bool) {
     let block = scene.dashboard.block.as_ref().map(|(block, _)| block);
-    let mut tensors = scene.run.tensors();
+    let mut tensors = layers::tensors(scene.run);
     tensors
         .retain(|name| block.is_none_or(|block| block_of(name) == block) && scene.passes_filter(|| name.to_string()));
     let is_whole = block.is_none() && scene.dashboard.screen_state().filter.is_empty();
-    let blocks = if is_whole && tensors.len() > room.into() { scene.run.blocks() } else { Vec::new() };
+    let blocks = if is_whole && tensors.len() > room.into() { layers::blocks(scene.run) } else { Vec::new() };
     if blocks.len() > 1 { (blocks, true) } else { (tensors, false) }
 }
 

@@ -196,7 +196,7 @@ fn iopub_content(output: CellOutput, count: u64) -> (&'static str, Value) {
 fn wrapped_at_words(text: String) -> MimeBundle {
     let html = format!(
         "<style>.jp-Notebook:has(.rankbook) .jp-OutputArea-output pre {{ word-break: normal; overflow-wrap: anywhere }}</style>\
-         <div class=\"rankbook jp-RenderedText\"><pre style=\"white-space: pre-wrap; margin: 0; padding: 0\">{}</pre></div>",
+         <div class=\"rankbook jp-RenderedText\"><pre style=\"white-space: pre-wrap; margin: 0; font-size: var(--jp-code-font-size)\">{}</pre></div>",
         rankbook_runs::text::escaped(&text)
     );
     MimeBundle::from([("text/plain".to_owned(), text), ("text/html".to_owned(), html)])

@@ -51,6 +51,10 @@ fn entry_of(node: &SyntaxNode, module: &str) -> Option<Entry> {
     let is_public = ast::AnyHasVisibility::cast(node.clone())
         .and_then(|it| it.visibility())
         .is_some_and(|it| it.to_string() == "pub");
+    let is_hidden = |attribute: ast::Attr| {
+        ["#[unstable", "#[doc(hidden"].iter().any(|start| attribute.to_string().starts_with(start))
+    };
+    let is_public = is_public && !node.children().filter_map(ast::Attr::cast).any(is_hidden);
     let block = node.parent().and_then(|list| ast::Impl::cast(list.parent()?));
     let implemented =
         || Some(type_name(&block.as_ref().filter(|it| it.trait_().is_none())?.self_ty()?.to_string()).to_owned());

@@ -5,7 +5,7 @@ mod prelude;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Once, OnceLock};
 
 use crate::compiler::Completion;
 use declarations::{Entry, FIELD, type_name};
@@ -38,15 +38,17 @@ impl Names {
                 text.to_owned(),
             )
         });
+        // JupyterLab waits only a second for completions, so the sources are read ahead of the first request.
+        static READ_AHEAD: Once = Once::new();
+        if !library_files.is_empty() {
+            let files = library_files.clone();
+            READ_AHEAD.call_once(|| drop(std::thread::spawn(move || PRELUDE.len() + libraries(&files).len())));
+        }
         Self { entries: variables.chain(items).collect(), types, library_files }
     }
 
     fn all(&self) -> impl Iterator<Item = &Entry> {
-        static LIBRARIES: OnceLock<Vec<Entry>> = OnceLock::new();
-        let read = |path| declarations::entries(&declarations::parse(&std::fs::read(path).unwrap_or_default()), "");
-        let libraries = (!self.library_files.is_empty())
-            .then(|| LIBRARIES.get_or_init(|| self.library_files.iter().flat_map(read).collect()));
-        self.entries.iter().chain(PRELUDE.iter()).chain(libraries.into_iter().flatten())
+        self.entries.iter().chain(PRELUDE.iter()).chain(libraries(&self.library_files))
     }
 
     /// Gives the public names that can follow `code`.
@@ -129,6 +131,12 @@ impl Names {
         }
         Some(text)
     }
+}
+
+fn libraries(files: &[PathBuf]) -> &'static [Entry] {
+    static ENTRIES: OnceLock<Vec<Entry>> = OnceLock::new();
+    let read = |path| declarations::entries(&declarations::parse(&std::fs::read(path).unwrap_or_default()), "");
+    if files.is_empty() { &[] } else { ENTRIES.get_or_init(|| files.iter().flat_map(read).collect()) }
 }
 
 fn last_word(code: &str) -> &str {

@@ -68,7 +68,7 @@ fn render(error: &CompilationError, number: u64, cell: &Cell, gone: &BTreeMap<St
         let _ = writeln!(text, "note: {note}");
     }
     for help in error.help().into_iter().chain(error.evcxr_extra_hint().map(String::from)) {
-        let _ = writeln!(text, "help: {}", help.replace("\n\n", ": ").trim_end_matches([':', ' ']));
+        let _ = writeln!(text, "help: {}", help.replace("\n\n", ": ").trim_end_matches([':', ' ', '(']));
     }
     if error.code() == Some("E0618") {
         text += "help: a variable of an earlier cell may hide the function; rankbook::prelude::NAME still reaches it\n";

@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use candle_core::{DType, Device, Tensor};
 use twox_hash::XxHash64;
 
+use crate::core::random::{self, Random};
 use crate::core::{host_memory, indices};
 use crate::{Result, refuse};
 
@@ -138,6 +139,21 @@ impl Dataset {
     pub fn split_at(&self, rows: usize) -> (Dataset, Dataset) {
         let rows = rows.min(self.rows);
         (self.slice(0, rows), self.slice(rows, self.rows - rows))
+    }
+
+    /// Returns the rows in a random order, which depends only on the seed. With `split_at` it makes a random split.
+    ///
+    /// ```
+    /// # use rankbook_train::prelude::*;
+    /// let rows = Dataset::new([("id", Tensor::arange(0_u32, 100, &Device::Cpu)?)])?;
+    /// let mut ids = rows.shuffled(7)?["id"].to_vec1::<u32>()?;
+    /// assert!(!ids.is_sorted());
+    /// ids.sort();
+    /// assert_eq!(ids, Vec::from_iter(0..100));
+    /// # Result::<()>::Ok(())
+    /// ```
+    pub fn shuffled(&self, seed: u64) -> Result<Self> {
+        self.select(&random::permutation(self.rows as u32, &mut Random::keyed(seed, "split", &[])))
     }
 
     pub(crate) fn columns(&self) -> &[(String, Tensor)] {

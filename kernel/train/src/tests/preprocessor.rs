@@ -73,8 +73,11 @@ fn predictions_stand_beside_their_rows_as_text_and_in_the_targets_unit() {
 
         let regression = Preprocessor::builder().standardize(["income"]).target("age").fit(&train)?;
         assert_eq!(regression.transform(&train)?["y"].to_vec2::<f32>()?, [[-1.0], [1.0], [-1.0], [1.0]]);
-        let european = files.table("new.csv", "name;income\nAda;2,5\n");
-        assert_eq!(files.predictions(&regression, &european, &[[0.25_f32]])?, "name;income;prediction\nAda;2,5;32,5\n");
+        let european = files.table("new.csv", "name;income\nZoë;2,5\n");
+        assert_eq!(
+            files.predictions(&regression, &european, &[[0.25_f32]])?,
+            "\u{feff}name;income;prediction\nZoë;2,5;32,5\n"
+        );
         Ok(())
     });
 }

@@ -123,7 +123,8 @@ fn first_difference([a, b]: [&Series; 2], tolerance: f32) -> (u64, Option<(u64, 
 fn first_layer(runs: [&Run; 2], step: u64, tolerance: f32) -> Option<LayerDifference> {
     let steps = step.saturating_sub(2 * layers::INTERVAL)..=step.saturating_add(2 * layers::INTERVAL);
     let share = |[a, b]: [f32; 2]| if (a - b).is_finite() { (a - b).abs() / a.abs().max(b.abs()) } else { 1.0 };
-    let differences = runs[0].tensors().into_iter().flat_map(|tensor| LayerFigure::ALL.map(|figure| (tensor, figure)));
+    let differences =
+        crate::layers::tensors(runs[0]).into_iter().flat_map(|tensor| LayerFigure::ALL.map(|figure| (tensor, figure)));
     let differences = differences.filter_map(|(tensor, figure)| {
         let [a, b] = runs.map(|run| run.series(&Name::Tensor(figure, tensor.to_owned()), 0));
         let mut pairs =

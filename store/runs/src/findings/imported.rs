@@ -85,7 +85,7 @@ fn layer_samples(run: &Run) -> BTreeMap<u64, BTreeMap<String, TensorSample>> {
         let sample = TensorSample { tensor, depth: depth as u32, lr, gradient_squares, weight_and_update_squares };
         samples.entry(step).or_default().insert(sample.tensor.clone(), sample);
     };
-    let tensors = run.tensors();
+    let tensors = crate::layers::tensors(run);
     for (depth, tensor) in tensors.iter().enumerate() {
         let [ratios, gradients, weights] =
             LayerFigure::ALL.map(|it| run.series(&Name::Tensor(it, tensor.to_string()), 0));

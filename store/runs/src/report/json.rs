@@ -63,7 +63,7 @@ pub fn json(run: &Run) -> Value {
         "missing_events": run.missing_events(),
         "settings": object(settings::flattened(&header.setup)), "versions": object(header.setup.versions.clone()),
         "evaluations": Value::from_iter(evaluations),
-        "layers": run.tensors().into_iter().map(|tensor| last_sample(run, tensor)).collect::<Value>(),
+        "layers": crate::layers::tensors(run).into_iter().map(|tensor| last_sample(run, tensor)).collect::<Value>(),
     })
 }
 

@@ -13,7 +13,7 @@ const MAX_BLOCKS: usize = 150;
 const COLUMNS: u64 = 64;
 
 pub(super) fn heat_maps(run: &Run) -> String {
-    let (tensors, blocks) = (run.tensors(), run.blocks());
+    let (tensors, blocks) = (crate::layers::tensors(run), crate::layers::blocks(run));
     let by_block = tensors.len() > MAX_TENSORS && !blocks.is_empty();
     let (names, key): (_, fn(_, _) -> Name) = if by_block { (blocks, Name::Block) } else { (tensors, Name::Tensor) };
     let columns = columns_of(run, COLUMNS);

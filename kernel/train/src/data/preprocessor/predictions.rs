@@ -75,7 +75,10 @@ impl Preprocessor {
             let safe = record.into_iter().map(|cell| if is_number(&cell) { cell } else { as_spreadsheet_text(&cell) });
             writer.write_record(safe).map_err(Error::wrap)?;
         }
-        write_bytes(path, &writer.into_inner().map_err(|error| error.into_error())?)
+        let text = writer.into_inner().map_err(|error| error.into_error())?;
+        // Excel takes a file for UTF-8 only if it begins with a byte-order mark.
+        let mark = if text.is_ascii() { "" } else { "\u{feff}" };
+        write_bytes(path, &[mark.as_bytes(), &text].concat())
     }
 }
 

@@ -26,6 +26,7 @@ enum Decay {
     None,
     Cosine { until: u64 },
     Polynomial { until: u64, power: f64 },
+    Step { every: u64, gamma: f64 },
 }
 
 impl Schedule {
@@ -42,6 +43,11 @@ impl Schedule {
     /// Decays as the remaining fraction of the updates, raised to `power`. A power of 1 is a straight line.
     pub fn polynomial(updates: u64, power: f64) -> Self {
         Self { decay: Decay::Polynomial { until: updates, power }, ..Self::constant() }
+    }
+
+    /// Multiplies the factor by `gamma` each time that this many updates have followed the warm-up, like PyTorch's `StepLR`.
+    pub fn step(every: u64, gamma: f64) -> Self {
+        Self { decay: Decay::Step { every, gamma }, ..Self::constant() }
     }
 
     /// First rises in a straight line from 0, over this many updates.
@@ -61,6 +67,9 @@ impl Schedule {
             }
             Decay::Cosine { until } | Decay::Polynomial { until, .. } if until <= self.warm_up => {
                 refuse!("Schedule: updates is {until}, but it must be above the warm-up, {}", self.warm_up)
+            }
+            Decay::Step { every, gamma } if every == 0 || !(gamma > 0.0 && gamma <= 1.0) => {
+                refuse!("Schedule: step({every}, {gamma}) needs 1 update or more, and a gamma above 0 and at most 1")
             }
             Decay::Polynomial { power, .. } if !(power > 0.0 && power.is_finite()) => {
                 refuse!("Schedule: power is {power}, but it must be finite and above 0")
@@ -94,7 +103,20 @@ impl Schedule {
             Decay::None => return 1.0,
             Decay::Cosine { until } => (1.0 + (std::f64::consts::PI * done(until)).cos()) / 2.0,
             Decay::Polynomial { until, power } => (1.0 - done(until)).powf(power),
+            Decay::Step { every, gamma } => gamma.powf(((updates - self.warm_up) / every) as f64),
         };
         self.floor + (1.0 - self.floor) * height
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_schedule_halves_after_each_interval() {
+        let schedule = Schedule::step(3, 0.5).warm_up(2);
+        assert_eq!([1, 2, 4, 5, 8].map(|updates| schedule.factor(updates)), [0.5, 1.0, 1.0, 0.5, 0.25]);
+        assert!(Schedule::step(0, 0.5).check().is_err() && Schedule::step(3, 2.0).check().is_err());
     }
 }
