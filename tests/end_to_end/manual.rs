@@ -18,9 +18,10 @@ fn words(text: &str) -> String {
     Vec::from_iter(text.split_whitespace().filter(is_kept)).join(" ")
 }
 
-fn follow(page: &str, prepare: impl FnOnce(&std::path::Path)) {
+/// `files` has the name and the text of each file that the page reads.
+fn follow(page: &str, files: &[(&str, String)]) {
     let (mut kernel, blocks) = (shared_kernel(2), blocks(page));
-    prepare(&kernel.sandbox.path(""));
+    files.iter().for_each(|(name, text)| std::fs::write(kernel.sandbox.path(name), text).unwrap());
     kernel.ok(":clear");
     assert!(blocks.iter().any(|(language, _)| language == "rust"));
     for (index, (language, code)) in blocks.iter().enumerate().filter(|(_, (language, _))| language.starts_with("rust"))
@@ -34,21 +35,24 @@ fn follow(page: &str, prepare: impl FnOnce(&std::path::Path)) {
             assert!(words(&shown).contains(&words(part)), "{code}\ndoes not show {part:?}, but:\n{shown}");
         }
     }
+    // Other tests share the kernel and its folder.
+    kernel.ok(":clear");
+    files.iter().for_each(|(name, _)| std::fs::remove_file(kernel.sandbox.path(name)).unwrap());
 }
 
 #[test]
 fn the_tutorial_shows_what_it_says() {
-    follow("tutorial", |_| {});
+    follow("tutorial", &[]);
 }
 
 #[test]
 fn the_guide_for_pytorch_users_shows_what_it_says() {
-    follow("from-pytorch", |_| {});
+    follow("from-pytorch", &[]);
 }
 
 #[test]
 fn the_how_to_guides_show_what_they_say() {
-    follow("how-to", |_| {});
+    follow("how-to", &[]);
 }
 
 #[test]
@@ -59,9 +63,7 @@ fn the_guide_to_tables_runs_on_files_in_the_form_of_the_census() {
             "{age}, Private, {row}, HS-grad, 9, Divorced, ?, Unmarried, White, {sex}, 0, 0, 40, Peru, {income}{end}\n"
         )
     };
-    follow("tables", |folder| {
-        std::fs::write(folder.join("adult.data"), String::from_iter((0..600).map(|it| row(it, ""))) + "\n").unwrap();
-        let test = String::from_iter((0..100).map(|it| row(it, ".")));
-        std::fs::write(folder.join("adult.test"), format!("|1x3 Cross validator\n{test}")).unwrap();
-    });
+    let train = String::from_iter((0..600).map(|it| row(it, ""))) + "\n";
+    let test = "|1x3 Cross validator\n".to_owned() + &String::from_iter((0..100).map(|it| row(it, ".")));
+    follow("tables", &[("adult.data", train), ("adult.test", test)]);
 }

@@ -8,7 +8,9 @@ use super::recorder::Recorder;
 use super::training::{Pause, Training, TrainingState};
 use crate::cell_output::{DisplayHandle, Sink, plain_text, stderr_text};
 
-/// A plot is redrawn after a twentieth of the time so far, within these bounds.
+/// Drawing takes time from the ranks that share the kernel's cores, so a running bar is redrawn only this often.
+const BAR_INTERVAL: Duration = Duration::from_millis(500);
+/// A plot is redrawn after a quarter of the time so far, within these bounds.
 const MIN_PLOT_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_PLOT_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -26,6 +28,7 @@ struct Display {
     run: Option<RunId>,
     training: Training,
     is_bar_stale: bool,
+    bar_drawn: Option<Instant>,
     began: Instant,
     plotted: Instant,
     is_plot_stale: bool,
@@ -34,7 +37,7 @@ struct Display {
 impl Display {
     fn new(training: Training) -> Self {
         let (began, plotted) = (Instant::now(), Instant::now() - MIN_PLOT_INTERVAL);
-        Self { run: None, training, is_bar_stale: false, began, plotted, is_plot_stale: false }
+        Self { run: None, training, is_bar_stale: false, bar_drawn: None, began, plotted, is_plot_stale: false }
     }
 }
 
@@ -59,7 +62,7 @@ impl ProgressDisplays {
     /// Sets the state of the training that last took a step.
     pub(super) fn set_state(&mut self, state: TrainingState) {
         if let Some(display) = self.displays.last_mut() {
-            (display.training.state, display.is_bar_stale) = (state, true);
+            (display.training.state, display.is_bar_stale, display.bar_drawn) = (state, true, None);
         }
     }
 
@@ -109,10 +112,15 @@ impl ProgressDisplays {
             // The session knows more about how background training has ended, and draws that itself.
             let has_ended =
                 !matches!(display.training.state, TrainingState::Running | TrainingState::Paused(Pause::Requested));
-            if std::mem::take(&mut display.is_bar_stale) && !(has_ended && display.training.is_background) {
+            let may_wait = display.training.state == TrainingState::Running
+                && !is_last
+                && display.bar_drawn.is_some_and(|at| at.elapsed() < BAR_INTERVAL);
+            if !may_wait && std::mem::take(&mut display.is_bar_stale) && !(has_ended && display.training.is_background)
+            {
+                display.bar_drawn = Some(Instant::now());
                 show(display.training.draw_bar());
             }
-            let interval = (display.began.elapsed() / 20).clamp(MIN_PLOT_INTERVAL, MAX_PLOT_INTERVAL);
+            let interval = (display.began.elapsed() / 4).clamp(MIN_PLOT_INTERVAL, MAX_PLOT_INTERVAL);
             let is_due = is_last || display.is_plot_stale && display.plotted.elapsed() >= interval;
             if let Some(bundle) =
                 display.run.filter(|_| is_due).and_then(|run| recorder.ask(move |runs| runs.plot(run))?)

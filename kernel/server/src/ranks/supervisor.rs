@@ -19,6 +19,8 @@ use crate::rank_process::RankEvent;
 use crate::signals::Signals;
 
 const TICK: Duration = Duration::from_millis(50);
+/// A task that has lasted this long is looked at a third as often, which leaves more time to the ranks.
+const LONG_TASK: Duration = Duration::from_secs(2);
 /// How soon a waiting cell is noticed, while the ranks train in the background.
 const BACKGROUND_POLL: Duration = Duration::from_millis(5);
 /// This long after an interrupt, the ranks that still run are reported. At a shutdown they are killed.
@@ -99,7 +101,8 @@ pub(super) fn supervise(ranks: &mut Ranks, options: TaskOptions<'_>, show: Sink<
         show,
     };
     task.check_servers();
-    let mut next_tick = Instant::now() + TICK;
+    let began = Instant::now();
+    let mut next_tick = began + TICK;
     while task.stages.iter().any(|&stage| stage != Stage::Done) {
         let rest = next_tick.saturating_duration_since(Instant::now());
         let timeout = if options.is_cell_waiting.is_some() { rest.min(BACKGROUND_POLL) } else { rest };
@@ -122,7 +125,7 @@ pub(super) fn supervise(ranks: &mut Ranks, options: TaskOptions<'_>, show: Sink<
             if signals.interrupts() > 0 || signals.is_shutting_down() && !options.delays_shutdown {
                 task.stop(&signals);
             }
-            next_tick = Instant::now() + TICK;
+            next_tick = Instant::now() + if began.elapsed() < LONG_TASK { TICK } else { 3 * TICK };
         }
     }
     // A rank may learn that a server is gone before the kernel does.
