@@ -122,6 +122,7 @@ fn ranks_on_two_hosts() {
                 table.forward(&Tensor::arange(0_u32, 9, &device()).unwrap()).unwrap().to_vec2::<f32>().unwrap()
             });
             far == near"#,
+            "std::env::var(\"RANKBOOK_MPI_LIBRARY\").as_deref() == Ok(\"libmpi.so.40\")",
         ]
         .map(String::from),
     );
@@ -133,6 +134,7 @@ fn ranks_on_two_hosts() {
     command
         .env("HIDDEN", build_folder.parent().unwrap())
         .envs([("CARGO_NET_OFFLINE", "true"), ("CUDA_VISIBLE_DEVICES", "")])
+        .env("RANKBOOK_MPI_LIBRARY", "libmpi.so.40")
         .current_dir(sandbox.path(""));
     let (code, stdout, stderr) = parts(command.output().unwrap());
 
@@ -172,6 +174,7 @@ fn ranks_on_two_hosts() {
     assert!(error(9).starts_with("rank 1 on beta was killed by SIGABRT\n"));
     assert_has(&error(9), "\nrank 0 waited in barrier");
     assert_eq!(value(first_fault + 10), "true");
+    assert_eq!(value(first_fault + 11), "true", "the other host was not told which library to load");
 
     let remote_commands = std::fs::read_to_string(sandbox.path("remote-commands")).unwrap();
     assert!(remote_commands.contains("orted") && !remote_commands.contains("SECRET"), "{remote_commands}");

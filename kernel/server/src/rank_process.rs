@@ -6,9 +6,11 @@ use std::io::{ErrorKind, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result};
+use rankbook_mpi_job::LIBRARY_VARIABLE;
 use rankbook_wire::{self as wire, FromRank, ToRank, Transport};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, Signal, WaitIdOptions, kill_process_group};
@@ -16,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cell_output::Stream;
 use crate::compiler::Runtime;
-use crate::programs::{describe_exit, exit_status, own_program};
+use crate::programs::{describe_exit, exit_status, own_program, path_variable};
 
 const LAST_OUTPUT_BYTES: usize = 1000;
 const LAST_LINES: usize = 5;
@@ -60,6 +62,8 @@ pub(crate) struct Placement<'a> {
     pub(crate) threads: usize,
     /// The shared memory of the collectives. Without it, the ranks use MPI.
     pub(crate) memory: Option<&'a OwnedFd>,
+    /// The MPI library to load, unless this host's environment names one.
+    pub(crate) mpi_library: Option<PathBuf>,
     pub(crate) gpu: Option<usize>,
     /// Whether some ranks share a GPU. All ranks are then on this host.
     pub(crate) shares_gpus: bool,
@@ -74,13 +78,16 @@ pub(crate) struct Process {
 impl Process {
     /// The last thing that `on_event` is given is the exit.
     pub(crate) fn start(runtime: &Runtime, placement: Placement<'_>, on_event: OnEvent) -> Result<Self> {
-        let Placement { rank, size, threads, memory, gpu, shares_gpus } = placement;
+        let Placement { rank, size, threads, memory, mpi_library, gpu, shares_gpus } = placement;
         let (link, theirs) = UnixStream::pair()?;
         let transport = if memory.is_some() { Transport::SharedMemory } else { Transport::Mpi };
         let first = if rank < size { ToRank::Join { rank, size, transport, gpu } } else { ToRank::Serve { transport } };
         wire::send(&link, &first)?;
         memory.filter(|_| rank < size).map(|memory| wire::send_descriptor(&link, memory)).transpose()?;
         let mut command = command(runtime, threads)?;
+        if let Some(library) = path_variable(LIBRARY_VARIABLE).or(mpi_library) {
+            command.env(LIBRARY_VARIABLE, library);
+        }
         if shares_gpus {
             // NCCL refuses two ranks on one GPU, unless it believes that they are on different hosts.
             command.env("NCCL_HOSTID", format!("rank-{rank}"));

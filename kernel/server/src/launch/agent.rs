@@ -64,14 +64,15 @@ fn serve(kernel_host: &str, addresses: &[SocketAddr]) -> Result<()> {
                 std::fs::write(here(name.as_ref()), bytes)
                     .with_context(|| format!("cannot write {name} into {}", folder.path().display()))?;
             }
-            (ToAgent::Start { runtime, library_dirs, ranks, ranks_on_host, gpu }, None) => {
+            (ToAgent::Start { runtime, library_dirs, mpi_library, ranks, ranks_on_host, gpu }, None) => {
                 let runtime = Runtime {
                     library: here(runtime.as_ref()),
                     standard_library_dir: PathBuf::from(folder.path()),
                     other_library_dirs: library_dirs,
                 };
                 let threads = threads(ranks_on_host);
-                let placement = Placement { rank, size: ranks, threads, memory: None, gpu, shares_gpus: false };
+                let placement =
+                    Placement { rank, size: ranks, threads, memory: None, mpi_library, gpu, shares_gpus: false };
                 let outbox = outbox.clone();
                 let on_event = Box::new(move |event| drop(outbox.send(FromAgent::RankEvent(event))));
                 process = Some(Process::start(&runtime, placement, on_event)?);

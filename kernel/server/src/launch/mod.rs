@@ -60,6 +60,8 @@ enum ToAgent {
     Start {
         runtime: String,
         library_dirs: Vec<PathBuf>,
+        /// The kernel's choice of MPI's library, since Open MPI does not pass the environment to other hosts.
+        mpi_library: Option<PathBuf>,
         /// The number of ranks. The job's remaining processes are parameter servers.
         ranks: usize,
         ranks_on_host: usize,

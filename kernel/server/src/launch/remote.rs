@@ -65,7 +65,9 @@ impl Remote {
     ) -> Self {
         runtime.files().for_each(|file| self.deliver(Delivery::File(file)));
         let (runtime, library_dirs) = (file_name(&runtime.library), runtime.other_library_dirs.clone());
-        self.deliver(Delivery::Message(ToAgent::Start { runtime, library_dirs, ranks, ranks_on_host, gpu }));
+        let mpi_library = crate::programs::path_variable(rankbook_mpi_job::LIBRARY_VARIABLE);
+        let start = ToAgent::Start { runtime, library_dirs, mpi_library, ranks, ranks_on_host, gpu };
+        self.deliver(Delivery::Message(start));
         let (Some(mut incoming), host) = (self.incoming.take(), self.host().to_owned()) else { return self };
         std::thread::spawn(move || {
             let lost = |how: String| RankExit { how, ..RankExit::default() };

@@ -131,8 +131,8 @@ impl Ranks {
                 .context("cannot make shared memory")?;
             let threads = std::thread::available_parallelism().map_or(1, |cores| (cores.get() / size).max(1));
             for rank in 0..processes {
-                let placement =
-                    Placement { rank, size, threads, memory: Some(&memory), gpu: gpus.get(rank).copied(), shares_gpus };
+                let (memory, gpu) = (Some(&memory), gpus.get(rank).copied());
+                let placement = Placement { rank, size, threads, memory, mpi_library: None, gpu, shares_gpus };
                 let start = |on_event| Process::start(runtime, placement, on_event).map(Handle::Local);
                 add(rank, Box::new(start))?;
             }
