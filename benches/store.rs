@@ -28,7 +28,7 @@ fn main() {
         for ranks in ["8", "1024"] {
             assert!(Command::new(std::env::current_exe().unwrap()).arg(ranks).status().unwrap().success());
         }
-        return println!("{:#}", list(&store));
+        return println!("{:#}", json!([diff(&store), list(&store)]));
     };
     let (mut writer, recorded) = record(&store, ranks);
     let (live, began) = (view(&store), Instant::now());
@@ -138,6 +138,17 @@ fn cpu_seconds(pid: u32) -> f64 {
         std::fs::read_to_string(task.ok()?.path().join("schedstat")).ok()?.split(' ').next()?.parse::<f64>().ok()
     };
     std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().filter_map(of_thread).sum::<f64>() / 1e9
+}
+
+/// The two runs agree, so every step is compared.
+fn diff(store: &Store) -> Value {
+    let files = [(); 2].map(|()| record(store, 8).0.seal(State::Finished, None).unwrap());
+    let began = Instant::now();
+    let compared = Command::new(RANKBOOK).args(["diff", "--json"]).args(&files).output().unwrap();
+    let diff_ms = began.elapsed().as_millis();
+    assert!(compared.status.success(), "{}", String::from_utf8_lossy(&compared.stderr));
+    files.iter().for_each(|file| std::fs::remove_file(file).unwrap());
+    json!({ "diff_ms": diff_ms, "steps": serde_json::from_slice::<Value>(&compared.stdout).unwrap()["steps"] })
 }
 
 fn list(store: &Store) -> Value {
