@@ -44,6 +44,15 @@ pub(crate) struct RunPosition {
     pub(crate) step: Option<u64>,
 }
 
+/// How the trainer treats the gradients of the backward pass that is under way.
+#[derive(Clone, Copy)]
+pub(crate) struct PassWeight {
+    /// The factor by which they are multiplied as they are added up.
+    pub(crate) factor: f64,
+    /// Whether the update follows this pass.
+    pub(crate) is_last: bool,
+}
+
 pub struct Context {
     pub communicator: Communicator,
     pub device: Device,
@@ -55,6 +64,7 @@ pub struct Context {
     pub(crate) gathered: Gathered,
     pub(crate) recorder: Arc<dyn Recorder>,
     pub(crate) position: Mutex<RunPosition>,
+    pub(crate) pass_weight: Mutex<Option<PassWeight>>,
     /// Counts the collectives in which the calls of the whole world did not match.
     pub(crate) mismatches: AtomicU64,
     pub(crate) collective_count: AtomicU64,
@@ -90,6 +100,7 @@ impl Context {
 
             recorder,
             position: Mutex::default(),
+            pass_weight: Mutex::default(),
             mismatches: AtomicU64::new(0),
             collective_count: AtomicU64::new(0),
             discarded_steps: AtomicU64::new(0),

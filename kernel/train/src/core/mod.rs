@@ -33,7 +33,7 @@ mod thread_slot;
 pub(crate) mod user_calls;
 pub(crate) mod weight_version;
 
-pub(crate) use context::{Context, ErrorCause, device, rank, world_size};
+pub(crate) use context::{Context, ErrorCause, PassWeight, device, rank, world_size};
 pub(crate) use custom_backward::with_backward;
 pub(crate) use forward_context::{ForwardScope, GradMode};
 pub(crate) use gradient_hooks::GradientHook;

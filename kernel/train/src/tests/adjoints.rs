@@ -109,6 +109,32 @@ fn the_mini_step_gather_sends_once_a_step_and_forgets_a_step_that_failed() {
 }
 
 #[test]
+fn the_mini_step_gather_gives_the_plain_gradient_for_any_passes_and_counts() {
+    on_ranks(2, |_| {
+        let train = |passes: Option<u64>, counts: [f64; 3]| {
+            let mini = passes.map(|passes| MiniStepGather::new(&world(), passes, Gather::new())).transpose()?;
+            let (params, mut counts) = (Params::new(Precision::F32, 0), counts.into_iter().cycle());
+            let loss = move |w: &Tensor, batch: &Batch| {
+                let own = w.unsqueeze(0)?;
+                let all = mini.as_ref().map_or_else(|| world().all_gather(&own), |mini| mini.forward(&own))?;
+                with_count(&(all.broadcast_mul(&batch["x"])?.sum_all()? / 64.0)?, counts.next().unwrap())
+            };
+            scalar_trainer(&params, loss)?.accumulate(3).build()?.run(2)?;
+            params.get("w")?.to_scalar::<f32>()
+        };
+        for counts in [[1.0; 3], [1.0, 5.0, 2.0], [4.0, 0.0, 1.0]] {
+            let plain = train(None, counts)?;
+            for passes in 1..=5 {
+                let found = train(Some(passes), counts)?;
+                assert!((found - plain).abs() < 1e-6, "{passes} passes, {counts:?}: {found} is not {plain}");
+            }
+        }
+        assert_refused(train(Some(3), [1.0, 1.0, 0.0]), "use all_gather in its place");
+        Ok(())
+    });
+}
+
+#[test]
 fn packing_changes_the_calls_and_not_the_result() {
     on_ranks(2, |tape| {
         // Calls are recorded only while there is a run.

@@ -246,6 +246,19 @@ fn zero_factor_gradient() {
 }
 
 #[test]
+fn corner_gradients() {
+    check(|| {
+        for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64] {
+            let x = tensor(&[-1_f32, 0.0, 0.5, 1.0, 2.0])?.to_dtype(dtype)?;
+            assert_eq!(slope(x.clone(), Tensor::abs)?, [-1.0, 0.0, 1.0, 1.0, 1.0]);
+            assert_eq!(slope(x.clone(), |x| x.clamp(0.0, 1.0))?, [0.0, 1.0, 1.0, 1.0, 0.0]);
+            assert_eq!(slope(x.ones_like()?, |high| x.clamp(0.0, high))?, [0.0, 0.0, 0.0, 0.0, 1.0]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn read_hook() {
     check(|| {
         crate::recovery::journal::begin_cell(0, 0, None);

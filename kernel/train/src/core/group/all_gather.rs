@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use rankbook_collective::{Op, Reduce};
 
 use super::Group;
+use crate::core::PassWeight;
 use crate::{Result, refuse};
 
 /// The settings of `all_gather_with`.
@@ -89,14 +90,14 @@ pub struct MiniStepGather {
 
 #[derive(Debug, Default)]
 struct Accumulated {
-    /// The sum of the gradients so far, in f32.
+    /// The sum of the gradients so far, in f32, each weighted as the trainer weights its pass.
     sum: Option<Tensor>,
     passes: u64,
     discarded_steps: u64,
 }
 
 impl MiniStepGather {
-    /// `passes` must equal the trainer's `accumulate`.
+    /// Makes a gather that communicates after `passes` backward passes, and in the last one of a trainer's step.
     pub fn new(group: &Group, passes: u64, gather: Gather) -> Result<Self> {
         if passes == 0 {
             refuse!("MiniStepGather: passes is 0, but it must be at least 1");
@@ -113,12 +114,25 @@ impl MiniStepGather {
             let discarded_steps = group.context.discarded_steps.load(SeqCst);
             let before = Some(std::mem::take(&mut *accumulated)).filter(|it| it.discarded_steps == discarded_steps);
             let before = before.unwrap_or_default();
-            let gradient = gradient.to_dtype(DType::F32)?;
-            let sum = before.sum.map_or(Ok(gradient.clone()), |sum| sum + &gradient)?;
-            if before.passes + 1 == this.passes {
-                return group.reduce_scatter(&sum, this.gather.reduce());
+            let pass = *group.context.pass_weight.lock();
+            let PassWeight { factor, is_last } = pass.unwrap_or(PassWeight { factor: 1.0, is_last: false });
+            let (gradient, passes) = (gradient.to_dtype(DType::F32)?, before.passes + 1);
+            if factor > 0.0 {
+                let weighted = (&gradient * factor)?;
+                let sum = before.sum.map_or(Ok(weighted.clone()), |sum| sum + weighted)?;
+                if is_last || passes >= this.passes {
+                    // The trainer will multiply the whole sum by this pass's factor.
+                    return group.reduce_scatter(&(sum / factor)?, this.gather.reduce());
+                }
+                *accumulated = Accumulated { sum: Some(sum), passes, discarded_steps };
+            } else if !is_last {
+                *accumulated = Accumulated { passes, discarded_steps, ..before };
+            } else if before.sum.is_some() {
+                refuse!(
+                    "MiniStepGather: the step's last batch has no labels on any rank, so it cannot carry the gradients \
+                     of the others\nhelp: use all_gather in its place"
+                );
             }
-            *accumulated = Accumulated { sum: Some(sum), passes: before.passes + 1, discarded_steps };
             group.local_block(&gradient)?.zeros_like()
         })
     }

@@ -17,7 +17,7 @@ use super::GradientSlot;
 use super::{Bucket, Buckets};
 use crate::Result;
 use crate::core::group::InPlace;
-use crate::core::{Context, GradientHook, Group, kernels};
+use crate::core::{Context, GradientHook, Group, PassWeight, kernels};
 use crate::model::Parameter;
 use crate::model::RowGradient;
 
@@ -70,7 +70,9 @@ pub(crate) fn backward(
         arrived: vec![None; buckets.slots.len()],
         started: Vec::new(),
     };
+    *context.pass_weight.lock() = Some(PassWeight { factor: options.factor.into(), is_last: options.reduces });
     let (pass, gradients) = context.gradient_hooks.with_hook(pass, || loss.into_backward().map(drop));
+    *context.pass_weight.lock() = None;
     gradients?;
     pass.finish()
 }
