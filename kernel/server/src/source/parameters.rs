@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ra_ap_syntax::ast::{self, HasName, LiteralKind};
+use ra_ap_syntax::ast::{self, HasArgList, HasName, LiteralKind};
 use ra_ap_syntax::{AstNode, Edition, SourceFile};
 
 use super::without_commands;
@@ -17,7 +17,12 @@ pub fn names(cell: &str) -> Vec<String> {
 ///
 /// In place of a string, the value needs no quotes. In place of a number it needs no suffix, and no point.
 pub fn set(cell: &str, name: &str, value: &str) -> Option<String> {
-    let Binding { place, literal, .. } = find(cell).into_iter().find(|binding| binding.name == name)?;
+    let Binding { mut place, mut literal, converted, .. } = find(cell).into_iter().find(|it| it.name == name)?;
+    // Any other value that has a quote is a whole expression, with its own conversion.
+    let is_string = !value.contains('"') || value.starts_with('"') && value.ends_with('"');
+    if let Some(string) = converted.filter(|_| is_string) {
+        (place, literal) = (place_of(&string), Some(string.kind()));
+    }
     let is_integer = value.replace('_', "").parse::<i128>().is_ok();
     let is_number = value.replace('_', "").parse::<f64>().is_ok_and(f64::is_finite);
     let value = match literal {
@@ -37,6 +42,7 @@ struct Binding {
     place: Range<usize>,
     /// The value's kind if it is a literal, with or without a minus sign.
     literal: Option<LiteralKind>,
+    converted: Option<ast::Literal>,
 }
 
 fn find(cell: &str) -> Vec<Binding> {
@@ -49,13 +55,30 @@ fn find(cell: &str) -> Vec<Binding> {
             ast::Stmt::Item(ast::Item::Const(it)) => (it.name()?, it.body()?),
             _ => return None,
         };
-        let place = Range::<usize>::from(value.syntax().text_range());
-        let place = place.start - OPENING.len()..place.end - OPENING.len();
+        let (place, converted) = (place_of(&value), converted_string(&value));
         let unsigned = if let ast::Expr::PrefixExpr(signed) = &value { signed.expr()? } else { value };
         let literal = ast::Literal::cast(unsigned.syntax().clone()).map(|literal| literal.kind());
-        (place.end <= cell.len()).then(|| Binding { name: name.text().to_string(), place, literal })
+        (place.end <= cell.len()).then(|| Binding { name: name.text().to_string(), place, literal, converted })
     };
     statements.filter_map(binding).collect()
+}
+
+/// Returns the node's byte range in the cell.
+fn place_of(node: &impl AstNode) -> Range<usize> {
+    let place = Range::<usize>::from(node.syntax().text_range());
+    place.start - OPENING.len()..place.end - OPENING.len()
+}
+
+/// Returns the string of a value such as `"a".to_owned()` or `PathBuf::from("a")`.
+fn converted_string(value: &ast::Expr) -> Option<ast::Literal> {
+    let inner = match value {
+        ast::Expr::MethodCallExpr(call) if ["to_owned", "to_string", "into"].contains(&&*call.name_ref()?.text()) => {
+            call.receiver()?
+        }
+        ast::Expr::CallExpr(call) if call.expr()?.to_string().ends_with("::from") => call.arg_list()?.args().next()?,
+        _ => return None,
+    };
+    ast::Literal::cast(inner.syntax().clone()).filter(|literal| matches!(literal.kind(), LiteralKind::String(_)))
 }
 
 #[cfg(test)]
@@ -81,6 +104,11 @@ mod tests {
             ("1f32", "-2", "-2f32"),
             ("7u8", "u8::MAX", "u8::MAX"),
             ("r\"a\"", "b", "\"b\""),
+            (r#""a".to_owned()"#, "org/b-2", r#""org/b-2".to_owned()"#),
+            (r#""a".into()"#, r#""b""#, r#""b".into()"#),
+            (r#"PathBuf::from("a")"#, "/b", r#"PathBuf::from("/b")"#),
+            (r#""a".to_owned()"#, r#""b".to_string()"#, r#""b".to_string()"#),
+            (r#""a".len()"#, "3", "3"),
             ("[1, 2]", "[3]", "[3]"),
         ] {
             assert_eq!(set(&format!("let x = {old};"), "x", given), Some(format!("let x = {new};")));
