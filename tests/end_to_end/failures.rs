@@ -52,6 +52,48 @@ The cell bound or moved these variables, so they are lost: fresh. The others are
 }
 
 #[test]
+fn a_returned_error_names_the_line_that_it_came_from() {
+    let mut kernel = shared_kernel(2);
+    kernel.ok("enum Opaque { Odd }
+        fn even(n: u8) -> std::result::Result<u8, Opaque> { let n = (n % 2 == 0).then_some(n).ok_or(Opaque::Odd)?; Ok(n) }
+        fn halved(text: &str) -> Option<u8> { let n: u8 = text.parse().ok()?; Some((|| Ok::<_, Opaque>(even(n)? / 2))().ok()?) }
+        fn summed(texts: &[&str]) -> Result<i32> {
+            let all: Vec<i32> = texts.iter().map(|it| it.parse()).collect::<std::result::Result<_, _>>()?;
+            Ok(all.iter().sum())
+        }
+        fn two_layers(layer: &Linear, x: &Tensor, width: usize) -> Result<Tensor> {
+            let x = x.reshape(((), width))?;
+            layer.forward(&x)
+        }
+        let two = inference(|| -> Result<_> { Ok(Tensor::new(2_u8, &device())?.to_scalar::<u8>()?) })?;");
+    assert_eq!(kernel.ok("(halved(\"4\") == Some(two), halved(\"3\"))").value.as_deref(), Some("(true, None)"));
+    let train = |width: usize| {
+        format!(
+            "{{ let params = Params::new(Precision::F32, 7);
+            let layer = Linear::new(64, 10, params.builder())?;
+            let data = Loader::new(datasets::digits()?).global_batch(4);
+            Trainer::builder(&params).data(data).optimizer(Sgd::new(0.1)).loss(move |batch| {{
+                let logits = two_layers(&layer, &batch[\"x\"], {width})?;
+                let logits = logits.narrow(1, 0, 11)?;
+                cross_entropy(&logits, &batch[\"y\"])
+            }}).build()?.run(1)?; }}"
+        )
+    };
+    for (width, line) in [(7, "let x = x.reshape("), (32, "layer.forward(&x)\n"), (64, "let logits = logits.narrow(")] {
+        assert_has(&kernel.error(&train(width), "Error"), line);
+    }
+    // An error that was handled is not blamed for a later one.
+    let error =
+        kernel.error("summed(&[\"x\"]).or_else(|_| Tensor::new(1_u8, &device())?.dim(3).map(|_| 0))?;", "Error");
+    assert!(!error.contains("texts.iter()") && error.contains("dim(3)"), "{error}");
+    let error = kernel.error("let three = inference(|| Ok(rand_normal(3)?))?;", "CompileError");
+    assert_has(&error, "give it a return type, as in `|| -> Result<_> { .. }`");
+    let error = kernel.error("fn extra(x: Tensor) -> Result<Tensor> { Ok(x?) }", "CompileError");
+    assert!(error.contains("the `?` operator can only be applied") && !error.contains("before_try"), "{error}");
+    kernel.ok(":clear");
+}
+
+#[test]
 fn an_error_on_one_rank_drops_the_cells_variables_on_all() {
     let mut kernel = shared_kernel(2);
     kernel.ok("let shared = std::rc::Rc::new(());");

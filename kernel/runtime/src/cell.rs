@@ -82,9 +82,41 @@ pub trait OrFailCell: Sized {
             }
         }
     }
+
+    /// With `note_error_line`, comes before a `?` in a function or a closure, which would lose the error's line.
+    #[inline]
+    fn before_try(self) -> Tried<Self> {
+        Tried(self)
+    }
 }
 
 impl<T> OrFailCell for T {}
+
+/// The operand of a `?`. rustc takes its own method where that applies, and otherwise the one of `NoErrorToNote`.
+pub struct Tried<T>(T);
+
+impl<T, E: Display> Tried<Result<T, E>> {
+    #[inline]
+    #[track_caller]
+    pub fn note_error_line(self) -> Result<T, E> {
+        if let Err(error) = &self.0 {
+            failure::note_returned(error, Location::caller());
+        }
+        self.0
+    }
+}
+
+/// Lets through an `Option`, an error that has no text, and anything that rustc will refuse with its own message.
+pub trait NoErrorToNote<T> {
+    fn note_error_line(self) -> T;
+}
+
+impl<T> NoErrorToNote<T> for Tried<T> {
+    #[inline]
+    fn note_error_line(self) -> T {
+        self.0
+    }
+}
 
 #[diagnostic::on_unimplemented(
     message = "the `?` operator in a cell needs a `Result`, not `{Self}`",

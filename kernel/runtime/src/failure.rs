@@ -1,5 +1,6 @@
 //! Remembers why and where the current task failed.
 
+use std::fmt::Display;
 use std::panic::Location;
 
 use parking_lot::Mutex;
@@ -11,6 +12,8 @@ use crate::source_map;
 const MAX_MESSAGE_BYTES: usize = 20_000;
 
 static LAST_FAILURE: Mutex<Option<(FailureKind, String, Option<Place>)>> = Mutex::new(None);
+/// The text of the last error that a function or a closure of a cell has returned, and the first line that returned it.
+static RETURNED: Mutex<Option<(String, &'static Location<'static>)>> = Mutex::new(None);
 static STATEMENT: Mutex<Option<u32>> = Mutex::new(None);
 
 /// Records this thread's panics instead of printing them. Those of other threads are printed as usual.
@@ -30,7 +33,17 @@ pub(crate) fn note_error(message: String, location: Option<&Location<'_>>) {
     *LAST_FAILURE.lock() = Some((FailureKind::Error, message, location.map(source_map::place)));
 }
 
+#[cold]
+pub(crate) fn note_returned(error: &dyn Display, location: &'static Location<'static>) {
+    let message = error.to_string();
+    let mut returned = RETURNED.lock();
+    if !message.is_empty() && returned.as_ref().is_none_or(|(inner, _)| !message.contains(inner)) {
+        *returned = Some((message, location));
+    }
+}
+
 pub(crate) fn note_statement(line: u32) {
+    *RETURNED.lock() = None;
     *STATEMENT.lock() = Some(line);
 }
 
@@ -39,7 +52,10 @@ pub(crate) fn take(context: &Context) -> Failure {
     let unexplained = || (FailureKind::Error, "the cell returned before its last statement".to_owned(), None);
     let (mut kind, message, mut place) = LAST_FAILURE.lock().take().unwrap_or_else(unexplained);
     let mut deadlock = None;
-    // The cell may have handled the raised error. Text is compared, as only that survives `unwrap` or a user's type.
+    // The cell may have handled either error. Text is compared, as only that survives `unwrap` or a user's type.
+    if let Some((_, location)) = RETURNED.lock().take().filter(|(returned, _)| message.contains(returned)) {
+        place = Some(source_map::place(location));
+    }
     if let Some(raised) = context.take_raised().filter(|raised| message.contains(&raised.message)) {
         kind = match raised.cause {
             ErrorCause::PeerFailed => FailureKind::PeerFailed,

@@ -21,6 +21,6 @@ pub mod prelude {
     pub use candle_nn::var_builder::SimpleBackend;
     pub use rankbook_train::prelude::*;
 
-    pub use crate::cell::OrFailCell as _;
+    pub use crate::cell::{NoErrorToNote as _, OrFailCell as _};
     pub use crate::value::{ShowTensor as _, ShowValue as _};
 }

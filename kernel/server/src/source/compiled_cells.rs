@@ -37,8 +37,8 @@ impl CompiledCells {
 
         let mut lines = Vec::new();
         for (index, run) in self.cells.iter().enumerate().rev() {
-            for (item, offset) in run.cell.items.iter().filter_map(|item| Some((item, generated.find(&item.text)?))) {
-                let generated = line_at(offset)..line_at(offset + item.text.len()) + 1;
+            for (item, offset) in run.cell.items.iter().filter_map(|item| Some((item, generated.find(&item.code)?))) {
+                let generated = line_at(offset)..line_at(offset + item.code.len()) + 1;
                 lines.push((index, CellLines { generated, cell: run.number, first_line: item.line }));
             }
         }

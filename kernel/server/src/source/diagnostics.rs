@@ -73,6 +73,9 @@ fn render(error: &CompilationError, number: u64, cell: &Cell, gone: &BTreeMap<St
     if error.code() == Some("E0618") {
         text += "help: a variable of an earlier cell may hide the function; rankbook::prelude::NAME still reaches it\n";
     }
+    if text.contains("cannot infer type of the type parameter `E` declared on the enum `Result`") {
+        text += "help: if this is in a closure, give it a return type, as in `|| -> Result<_> { .. }`\n";
+    }
     if error.message().contains("found `:`") {
         text += "help: a command such as :step must come before the cell's first line of Rust\n";
     }

@@ -1,4 +1,4 @@
-//! Adds the calls of `rankbook::cell` to a cell's statements, so that a rank can say where it failed and wait for the
+//! Adds the calls of `rankbook::cell` to a cell's code, so that a rank can say where it failed and wait for the
 //! others before it keeps any variable.
 
 use std::ops::Range;
@@ -12,6 +12,10 @@ pub(super) const STATEMENT_MARK: &str = "rankbook::cell::at(";
 /// Begins that call for a statement inside `:on`.
 const INNER_MARK: &str = "rankbook::cell::within(";
 const TRY: &str = ".or_fail_cell()";
+/// Comes before a `?` in a function or a closure.
+const NOTE_ERROR: &str = ".before_try().note_error_line()";
+/// A block often ends with a call of a layer, which has no `?`. Other calls may need the return type to be inferred.
+const LAYER_CALLS: [&str; 2] = ["forward", "apply"];
 
 /// Macros whose arguments are plain expressions, evaluated in place. A `?` in any other is left to evcxr.
 const PLAIN_MACROS: [&str; 13] = [
@@ -50,6 +54,8 @@ pub(crate) struct Cell {
 /// A function, type or the like. evcxr compiles it again with every later cell.
 pub(super) struct Item {
     pub(super) text: String,
+    /// The rewritten text.
+    pub(super) code: String,
     pub(super) line: u32,
     pub(super) name: Option<String>,
     is_function: bool,
@@ -81,13 +87,20 @@ impl Cell {
         for node in &nodes {
             cell.add(node, prefix, Some(node) == nodes.last());
         }
-        cell.edits.sort_by_key(|edit| (edit.replaces.start, edit.replaces.end));
-        for edit in cell.edits.iter().rev() {
-            cell.code.replace_range(edit.replaces.clone(), &edit.text);
-        }
+        cell.code = cell.edited(0..cell.text.len(), 0);
         let mut cell = cell.restrict_to_ranks();
         cell.code.push_str("\nrankbook::cell::finish();");
         cell
+    }
+
+    /// Sorts the edits from the index `first` on, and applies them to this part of the text.
+    fn edited(&mut self, part: Range<usize>, first: usize) -> String {
+        self.edits[first..].sort_by_key(|edit| (edit.replaces.start, edit.replaces.end));
+        let mut code = self.text[part.clone()].to_owned();
+        for Edit { replaces, text } in self.edits[first..].iter().rev() {
+            code.replace_range(replaces.start - part.start..replaces.end - part.start, text);
+        }
+        code
     }
 
     /// Under `:on` the code is a block, so whatever it binds or defines ends with it.
@@ -100,9 +113,9 @@ impl Cell {
         self
     }
 
-    /// Gives the text of the cell's functions, types and imports.
+    /// Gives the code of the cell's functions, types and imports.
     pub(crate) fn definitions(&self) -> String {
-        self.items.iter().map(|item| item.text.clone() + "\n").collect()
+        self.items.iter().map(|item| item.code.clone() + "\n").collect()
     }
 
     /// Maps a column of `code` back to a column of `text`. Both count characters from 1.
@@ -128,7 +141,10 @@ impl Cell {
             let name = ast::AnyHasName::cast(node.clone()).filter(|_| has_name).and_then(|item| item.name());
             let name = name.map(|name| name.to_string());
             let is_function = node.kind() == SyntaxKind::FN;
-            self.items.push(Item { text: self.text[span].to_owned(), line, name, is_function });
+            let first_edit = self.edits.len();
+            self.rewrite_question_marks(node, prefix, 0, true);
+            let code = self.edited(span.clone(), first_edit);
+            self.items.push(Item { text: self.text[span].to_owned(), code, line, name, is_function });
             return;
         }
         if ast::Attr::can_cast(node.kind()) {
@@ -142,24 +158,33 @@ impl Cell {
         let mark = if self.on.is_some() { INNER_MARK } else { STATEMENT_MARK };
         let opening = format!("{mark}{line}); {}", if shows { "(&(" } else { "" });
         self.edits.push(Edit { replaces: span.start..span.start, text: opening });
-        self.rewrite_question_marks(node, prefix, 0);
+        self.rewrite_question_marks(node, prefix, 0, false);
         if shows {
             self.edits.push(Edit { replaces: span.end..span.end, text: ")).evcxr_display();".to_owned() });
         }
     }
 
-    /// `node` was parsed from the cell's text at the offset `origin`, with `prefix` bytes of wrapper before it.
-    fn rewrite_question_marks(&mut self, node: &SyntaxNode, prefix: usize, origin: usize) {
-        let has_own_return = ast::BlockExpr::cast(node.clone()).is_some_and(|block| block.async_token().is_some());
-        if has_own_return || matches!(node.kind(), SyntaxKind::CLOSURE_EXPR | SyntaxKind::FN | SyntaxKind::IMPL) {
+    /// `node` was parsed from the cell's text at the offset `origin`, with `prefix` bytes of wrapper before it. It
+    /// `is_nested` if a `?` there leaves a function or a closure, and not the cell.
+    fn rewrite_question_marks(&mut self, node: &SyntaxNode, prefix: usize, origin: usize, is_nested: bool) {
+        // The added methods are not in scope in a module, and cannot be called in a `const fn`.
+        if node.kind() == SyntaxKind::MODULE || ast::Fn::cast(node.clone()).is_some_and(|it| it.const_token().is_some())
+        {
             return;
         }
-        if node.kind() == SyntaxKind::RETURN_EXPR {
+        let is_nested = is_nested
+            || ast::BlockExpr::cast(node.clone()).is_some_and(|block| block.async_token().is_some())
+            || matches!(node.kind(), SyntaxKind::CLOSURE_EXPR | SyntaxKind::FN | SyntaxKind::IMPL);
+        if node.kind() == SyntaxKind::RETURN_EXPR && !is_nested {
             self.returns_at.get_or_insert(self.text[..span(node, prefix, origin).start].matches('\n').count() + 1);
         }
         if node.kind() == SyntaxKind::TRY_EXPR {
+            let at = span(node, prefix, origin).end - 1;
+            let (replaces, text) = if is_nested { (at..at, NOTE_ERROR) } else { (at..at + 1, TRY) };
+            self.edits.push(Edit { replaces, text: text.to_owned() });
+        } else if is_nested && is_final_layer_call(node) {
             let end = span(node, prefix, origin).end;
-            self.edits.push(Edit { replaces: end - 1..end, text: TRY.to_owned() });
+            self.edits.push(Edit { replaces: end..end, text: NOTE_ERROR.to_owned() });
         }
         if let Some(call) = ast::MacroCall::cast(node.clone())
             && let Some(name) = call.path().and_then(|path| path.segment())
@@ -168,16 +193,22 @@ impl Cell {
         {
             let tokens = span(tokens.syntax(), prefix, origin);
             if let Some((arguments, prefix)) = parse_body("[", &self.text[tokens.start + 1..tokens.end - 1], "\n]") {
-                self.rewrite_question_marks(&arguments, prefix, tokens.start + 1);
+                self.rewrite_question_marks(&arguments, prefix, tokens.start + 1, is_nested);
             }
         }
-        node.children().for_each(|child| self.rewrite_question_marks(&child, prefix, origin));
+        node.children().for_each(|child| self.rewrite_question_marks(&child, prefix, origin, is_nested));
     }
+}
+
+fn is_final_layer_call(node: &SyntaxNode) -> bool {
+    let method = ast::MethodCallExpr::cast(node.clone()).and_then(|call| call.name_ref());
+    let is_final = |parent: SyntaxNode| matches!(parent.kind(), SyntaxKind::STMT_LIST | SyntaxKind::CLOSURE_EXPR);
+    method.is_some_and(|name| LAYER_CALLS.contains(&&*name.text())) && node.parent().is_some_and(is_final)
 }
 
 /// Undoes the edits in a message that quotes code, such as that of a failed `assert!`.
 pub(crate) fn undo_rewrites(message: &str) -> String {
-    message.replace(TRY, "?")
+    message.replace(TRY, "?").replace(NOTE_ERROR, "")
 }
 
 /// Parses `text` as a function's body. It gives the statements, and the offset of `text` in what was parsed.
@@ -200,17 +231,28 @@ mod tests {
 
     fn check(text: &str, expected: &str) {
         let code = Cell::new(text.to_owned()).code.replace(STATEMENT_MARK, "at(").replace(TRY, "¿");
+        let code = code.replace(NOTE_ERROR, "†");
         assert_eq!(code.strip_suffix("\nrankbook::cell::finish();"), Some(expected));
     }
 
     #[test]
-    fn only_the_cells_own_question_marks_change() {
-        check("let a = f(g()?)?;\nlet b = || h()?;", "at(1); let a = f(g()¿)¿;\nat(2); let b = || h()?;");
+    fn a_question_mark_fails_the_cell_or_notes_its_line() {
+        check("let a = f(g()?)?;\nlet b = || h()?;", "at(1); let a = f(g()¿)¿;\nat(2); let b = || h()†?;");
         check(
             "fn f() -> R { g()? }\nprintln!(\"{:?}?\", vec![g()?; 2]);",
-            "fn f() -> R { g()? }\nat(2); println!(\"{:?}?\", vec![g()¿; 2]);",
+            "fn f() -> R { g()†? }\nat(2); println!(\"{:?}?\", vec![g()¿; 2]);",
         );
         check("other!(g()?); std::dbg!(g()?);", "at(1); other!(g()?); at(1); std::dbg!(g()¿);");
+    }
+
+    #[test]
+    fn an_item_is_rewritten_as_it_is_in_the_cell() {
+        let text =
+            "a?;\nfn f() -> R { l.forward(&m.forward(x)?) }\nmod m { fn f() { g()? } } const fn c() { a.apply() }";
+        let cell = Cell::new(text.to_owned());
+        assert!(cell.items.iter().all(|item| cell.code.contains(&item.code)));
+        let codes = Vec::from_iter(cell.items.iter().map(|item| item.code.replace(NOTE_ERROR, "†")));
+        assert_eq!(codes, ["fn f() -> R { l.forward(&m.forward(x)†?)† }", &cell.items[1].text, &cell.items[2].text]);
     }
 
     #[test]
