@@ -72,7 +72,7 @@ fn place_of(node: &impl AstNode) -> Range<usize> {
 /// Returns the string of a value such as `"a".to_owned()` or `PathBuf::from("a")`.
 fn converted_string(value: &ast::Expr) -> Option<ast::Literal> {
     let inner = match value {
-        ast::Expr::MethodCallExpr(call) if ["to_owned", "to_string", "into"].contains(&&*call.name_ref()?.text()) => {
+        ast::Expr::MethodCallExpr(call) if ["to_owned", "to_string", "into"].contains(&call.name_ref()?.text()) => {
             call.receiver()?
         }
         ast::Expr::CallExpr(call) if call.expr()?.to_string().ends_with("::from") => call.arg_list()?.args().next()?,

@@ -203,7 +203,7 @@ impl Cell {
 fn is_final_layer_call(node: &SyntaxNode) -> bool {
     let method = ast::MethodCallExpr::cast(node.clone()).and_then(|call| call.name_ref());
     let is_final = |parent: SyntaxNode| matches!(parent.kind(), SyntaxKind::STMT_LIST | SyntaxKind::CLOSURE_EXPR);
-    method.is_some_and(|name| LAYER_CALLS.contains(&&*name.text())) && node.parent().is_some_and(is_final)
+    method.is_some_and(|name| LAYER_CALLS.contains(&name.text())) && node.parent().is_some_and(is_final)
 }
 
 /// Undoes the edits in a message that quotes code, such as that of a failed `assert!`.
