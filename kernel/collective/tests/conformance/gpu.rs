@@ -44,11 +44,12 @@ impl<T: Pod + Send> Buffer for Array<T> {
 }
 
 impl Rank<'_> {
-    pub fn an_asynchronous_error_fails_the_wait(&self, device: &HostDevice) {
+    pub fn an_asynchronous_error_is_reported(&self, device: &HostDevice, fault: Fault) {
         if self.is_last() {
-            device.plant(Fault::Fail, 0);
+            device.plant(fault, 0);
         }
-        let (_array, _) = self.start_bucket(self.bucket(1.0)).wait().unwrap();
+        let queued = self.start_bucket(self.bucket(1.0)).wait();
+        assert_eq!(queued.is_err(), self.is_last() && fault == Fault::FailAtOnce);
         if self.is_last() {
             assert_eq!(
                 self.comm.wait_for_device().unwrap_err().to_string(),
@@ -60,7 +61,7 @@ impl Rank<'_> {
             assert!(matches!(self.comm.wait_for_device(), Err(Error::PeerLeft { departure: Departure::Failed, .. })));
         }
         assert!(self.comm.monitor().is_broken());
-        self.assert_works_after_reset("error");
+        self.assert_works_after_reset(&format!("{fault:?}"));
     }
 
     pub fn a_hang_is_shown_and_can_be_aborted(&self, device: &HostDevice) {

@@ -5,12 +5,14 @@ mod launched;
 mod suite;
 
 use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rankbook_collective::{Call, Element, Op, shm};
 use rankbook_cuda::driver::CudaStream;
+use rankbook_cuda_on_host::Fault;
 use suite::Rank;
 
 fn on_shared_memory(size: usize, job: impl Fn(&Rank<'_>) + Sync) {
@@ -25,13 +27,11 @@ fn on_threads(size: usize, gpu_of: fn(usize) -> Option<Arc<CudaStream>>, job: im
             Some(stream) => rankbook_cuda::nccl::attach(host, stream.clone()).unwrap(),
             None => host,
         };
-        // The other ranks would wait for a failed one for ever.
-        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            job(&Rank { comm: &comm, folder: folder.path(), gpu })
-        }))
-        .is_err()
-        {
-            let _ = writeln!(std::io::stderr(), "rank {rank} of {size} failed; --nocapture shows why");
+        let outcome = catch_unwind(AssertUnwindSafe(|| job(&Rank { comm: &comm, folder: folder.path(), gpu })));
+        // The other ranks would wait for a failed one for ever. An exit loses what the test harness has captured.
+        if let Err(panic) = outcome {
+            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            let _ = writeln!(std::io::stderr(), "rank {rank} of {size} failed: {}", message.unwrap_or_default());
             std::process::exit(1);
         }
     };
@@ -52,7 +52,8 @@ fn nccl_conforms_and_goes_on_after_a_failure() {
     assert!(gpus >= 5, "this test needs CUDA_ON_HOST_GPUS=5 or more");
     (1..=5).for_each(|size| on_threads(size, gpu::stream_of, |rank| rank.run_suite()));
     on_threads(3, gpu::stream_of, |rank| {
-        rank.an_asynchronous_error_fails_the_wait(device);
+        rank.an_asynchronous_error_is_reported(device, Fault::FailLater);
+        rank.an_asynchronous_error_is_reported(device, Fault::FailAtOnce);
         rank.a_hang_is_shown_and_can_be_aborted(device);
         rank.the_watchdog_frees_a_thread_that_is_blocked_behind_a_lost_rank(device);
     });

@@ -16,7 +16,7 @@
 enum { CUDA_ERROR = 1, INVALID_USAGE = 5, REMOTE_ERROR = 6, IN_PROGRESS = 7 };
 enum { UINT8 = 1, FLOAT32 = 7, FLOAT64 = 8 };
 // In the order of `Fault` in lib.rs.
-enum Fault { NONE, FAIL, HANG };
+enum Fault { NONE, FAIL_LATER, FAIL_AT_ONCE, HANG };
 
 struct UniqueId {
     char prefix[128];
@@ -38,8 +38,8 @@ struct Comm {
     std::string prefix;
     int rank, size;
     Device& device;
-    std::atomic<bool> is_aborted{}, is_in_use{};
-    std::atomic<int> error{};
+    std::atomic<bool> is_aborted{}, is_in_use{}, has_failed_on_stream{};
+    int error = SUCCESS;
     // What is left of the call in progress. It says whether it is done.
     std::function<bool()> progress;
     std::vector<int> sent = std::vector<int>(size), received = std::vector<int>(size);
@@ -113,9 +113,10 @@ static int submit(Comm* comm, Stream* stream, Transfer transfer) {
         Work work(stream, "an NCCL call");
         counts().launches++;
         require_one_order(comm, work);
+        if (fault == FAIL_AT_ONCE) comm->error = REMOTE_ERROR;
         work.queue([comm, fault, job = transfer(work)] {
             try {
-                if (fault == FAIL) comm->error = REMOTE_ERROR;
+                if (fault == FAIL_LATER) comm->has_failed_on_stream = true;
                 comm->wait_until([&] { return fault == NONE && !comm->is_aborted; });
                 job();
             } catch (Aborted) {
@@ -198,9 +199,11 @@ int ncclCommInitRankConfig(Comm** made, int size, UniqueId id, int rank, const C
 
 int ncclCommGetAsyncError(Comm* comm, int* state) {
     Use use(comm);
+    // This is read first, so that the poll which queues a call never sees it fail, however fast the stream is.
+    if (comm->has_failed_on_stream) comm->error = REMOTE_ERROR;
     if (comm->progress && comm->progress()) comm->progress = nullptr;
     if (comm->error) last_error = comm->error == INVALID_USAGE ? "two ranks are on one GPU" : "a fault was planted";
-    return *state = comm->error ? comm->error.load() : comm->progress ? int(IN_PROGRESS) : SUCCESS, SUCCESS;
+    return *state = comm->error ? comm->error : comm->progress ? int(IN_PROGRESS) : SUCCESS, SUCCESS;
 }
 
 int ncclCommAbort(Comm* comm) { return Use(comm), comm->is_aborted = true, SUCCESS; }

@@ -9,11 +9,14 @@ use std::sync::OnceLock;
 use libloading::Library;
 
 /// What goes wrong with an NCCL call.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
-    /// The call never ends, and NCCL reports an error.
-    Fail = 1,
+    /// The call never ends, and NCCL reports an error after the call has been queued.
+    FailLater = 1,
+    /// The call never ends, and NCCL reports an error while the call is being queued.
+    FailAtOnce = 2,
     /// The call never ends, and NCCL reports nothing.
-    Hang = 2,
+    Hang = 3,
 }
 
 /// What one thread has asked of the driver.

@@ -104,14 +104,18 @@ fn a_bad_label_or_id_gives_the_cpus_error_and_the_model_lives() {
 }
 
 /// Makes the second step's last NCCL call fail. Each rank returns its steps, and its weights before and after.
-fn fail_the_update(setup: fn(TrainerBuilder) -> TrainerBuilder, sound_calls: i32) -> Vec<(u64, [Vec<f32>; 2])> {
+fn fail_the_update(
+    setup: fn(TrainerBuilder) -> TrainerBuilder,
+    fault: Fault,
+    sound_calls: i32,
+) -> Vec<(u64, [Vec<f32>; 2])> {
     let Some(host) = HostDevice::find() else { return Vec::new() };
     on_gpus(2, move |_| {
         let params = Params::new(Precision::F32, 0);
         let trainer = setup(scalar_trainer(&params, |w, batch| w * batch["x"].sum_all()?)?).build()?;
         trainer.step()?;
         let before = values(&params.get("w")?);
-        host.plant(Fault::Fail, sound_calls);
+        host.plant(fault, sound_calls);
         assert!(trainer.step().is_err());
         Ok((trainer.steps(), [before, values(&params.get("w")?)]))
     })
@@ -119,16 +123,21 @@ fn fail_the_update(setup: fn(TrainerBuilder) -> TrainerBuilder, sound_calls: i32
 
 #[test]
 fn a_broadcast_of_sharded_updates_that_fails_on_the_device_fails_its_own_step() {
-    let ranks = fail_the_update(TrainerBuilder::shard_updates, 1);
-    // The gradients are 0.5 and 2.5. The owner has the whole step, and the other rank has its old weight.
-    assert!(ranks.is_empty() || ranks == [(2, [vec![0.5], vec![-2.0]]), (2, [vec![0.5], vec![0.5]])], "{ranks:?}");
+    for fault in [Fault::FailLater, Fault::FailAtOnce] {
+        let ranks = fail_the_update(TrainerBuilder::shard_updates, fault, 1);
+        // The gradients are 0.5 and 2.5. The owner has the whole step, and the other rank has its old weight.
+        let expected = [(2, [vec![0.5], vec![-2.0]]), (2, [vec![0.5], vec![0.5]])];
+        assert!(ranks.is_empty() || ranks == expected, "{fault:?}: {ranks:?}");
+    }
 }
 
 #[test]
 fn an_adasum_of_updates_that_fails_on_the_device_leaves_no_step() {
-    // The updates are exchanged, their products are summed, and the results are gathered.
-    for (steps, [before, after]) in fail_the_update(|it| it.reducer(Reducer::AdaSumDelta), 2) {
-        assert_eq!((steps, after), (1, before));
+    for fault in [Fault::FailLater, Fault::FailAtOnce] {
+        // The updates are exchanged, their products are summed, and the results are gathered.
+        for (steps, [before, after]) in fail_the_update(|it| it.reducer(Reducer::AdaSumDelta), fault, 2) {
+            assert_eq!((steps, after), (1, before), "{fault:?}");
+        }
     }
 }
 
