@@ -53,6 +53,21 @@ pub(crate) struct PassWeight {
     pub(crate) is_last: bool,
 }
 
+impl PassWeight {
+    /// Runs `backward` with this as the context's weight.
+    pub(crate) fn during<T>(self, context: &Context, backward: impl FnOnce() -> T) -> T {
+        struct Clear<'a>(&'a Context);
+        impl Drop for Clear<'_> {
+            fn drop(&mut self) {
+                *self.0.pass_weight.lock() = None;
+            }
+        }
+        *context.pass_weight.lock() = Some(self);
+        let _even_on_panic = Clear(context);
+        backward()
+    }
+}
+
 pub struct Context {
     pub communicator: Communicator,
     pub device: Device,

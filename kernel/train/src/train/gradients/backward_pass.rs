@@ -70,9 +70,9 @@ pub(crate) fn backward(
         arrived: vec![None; buckets.slots.len()],
         started: Vec::new(),
     };
-    *context.pass_weight.lock() = Some(PassWeight { factor: options.factor.into(), is_last: options.reduces });
-    let (pass, gradients) = context.gradient_hooks.with_hook(pass, || loss.into_backward().map(drop));
-    *context.pass_weight.lock() = None;
+    let weight = PassWeight { factor: options.factor.into(), is_last: options.reduces };
+    let backward = || weight.during(context, || loss.into_backward().map(drop));
+    let (pass, gradients) = context.gradient_hooks.with_hook(pass, backward);
     gradients?;
     pass.finish()
 }
