@@ -44,6 +44,12 @@ impl StepObserver for Hooks {
             call(&Trainer(self.run.upgrade().expect("a trainer that takes a step is alive")))?;
             running.has_succeeded = true;
         }
+        if !trainer.closures.borrow().saved.is_empty() {
+            // This fails the step in the way that a hook does.
+            let mut running = RunningHook::begin(trainer, step);
+            trainer.closures.borrow_mut().check_replicated(&trainer.world("comparing each SavedState"), step)?;
+            running.has_succeeded = true;
+        }
         let evaluated = &trainer.evaluated_sets.borrow().series;
         if !evaluated.is_empty() && self.hooks.iter().all(|hook| step.is_multiple_of(hook.every)) {
             trainer.settings.monitors.check_seen(&trainer.state.borrow().monitored, evaluated)?;

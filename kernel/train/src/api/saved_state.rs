@@ -14,7 +14,7 @@ use crate::train::trainer::closure_state::SavedValue;
 
 /// A value that a loss, a step or a hook changes, and that checkpoints and `:recover` keep. Clones share it.
 ///
-/// Keep it the same on every rank, since one rank's value is saved for all.
+/// Like the weights, it is the same on every rank. A step after which it differs ends with an error.
 ///
 /// ```
 /// # use rankbook_train::prelude::*;
@@ -34,6 +34,7 @@ use crate::train::trainer::closure_state::SavedValue;
 #[derive(Clone, Debug)]
 pub struct SavedState<T> {
     value: Rc<RefCell<T>>,
+    set_count: Rc<Cell<u64>>,
     /// Whether a trainer's builder has been given this state.
     pub(crate) is_registered: Rc<Cell<bool>>,
 }
@@ -41,7 +42,7 @@ pub struct SavedState<T> {
 impl<T: Clone> SavedState<T> {
     /// Makes a state that has this value until it is set or restored.
     pub fn new(value: T) -> Self {
-        Self { value: Rc::new(RefCell::new(value)), is_registered: Rc::default() }
+        Self { value: Rc::new(RefCell::new(value)), set_count: Rc::default(), is_registered: Rc::default() }
     }
 
     /// Returns a copy of the value.
@@ -58,10 +59,11 @@ impl<T: Clone> SavedState<T> {
             "no trainer saves this SavedState\nhelp: give it to the trainer's builder with .state(name, &state)"
         );
         self.value.replace(value);
+        self.set_count.update(|count| count + 1);
     }
 }
 
-impl<T: Serialize + DeserializeOwned> SavedValue for SavedState<T> {
+impl<T: PartialEq + Serialize + DeserializeOwned> SavedValue for SavedState<T> {
     fn encode(&self) -> Result<Vec<u8>> {
         postcard::to_stdvec(&*self.value.borrow()).map_err(Error::wrap)
     }
@@ -69,5 +71,14 @@ impl<T: Serialize + DeserializeOwned> SavedValue for SavedState<T> {
     fn decode(&self, bytes: &[u8]) -> Option<Box<dyn FnOnce() + '_>> {
         let (value, _) = postcard::take_from_bytes(bytes).ok().filter(|(_, rest)| rest.is_empty())?;
         Some(Box::new(move || drop(self.value.replace(value))))
+    }
+
+    fn set_count(&self) -> u64 {
+        self.set_count.get()
+    }
+
+    fn are_equal(&self, a: &[u8], b: &[u8]) -> bool {
+        // A NaN equals itself only as bytes, and equal hash maps are encoded in different orders.
+        a == b || postcard::from_bytes::<T>(a).is_ok_and(|a| postcard::from_bytes(b).is_ok_and(|b| a == b))
     }
 }

@@ -225,7 +225,7 @@ impl TrainerBuilder {
     /// Makes checkpoints and `:recover` keep this value, under this name.
     pub fn state<T>(mut self, name: &str, state: &SavedState<T>) -> Self
     where
-        T: Clone + Serialize + DeserializeOwned + 'static,
+        T: Clone + PartialEq + Serialize + DeserializeOwned + 'static,
     {
         state.is_registered.set(true);
         self.closures.saved.insert(name.to_owned(), Box::new(state.clone()));

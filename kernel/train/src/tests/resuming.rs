@@ -85,6 +85,47 @@ fn a_hooks_state_is_saved_or_its_loss_is_an_error() {
 }
 
 #[test]
+fn a_saved_state_that_differs_between_ranks_is_refused_and_the_advice_works() {
+    in_folder(3, |_, dir| {
+        let build = |value: fn(u64) -> Result<Option<f64>>| {
+            let best = SavedState::new(0.0);
+            let own = best.clone();
+            let hook =
+                move |trainer: &Trainer| value(trainer.steps()).map(|it| it.into_iter().for_each(|it| own.set(it)));
+            saving(dir, 0, 1.0)?.state("best", &best).every(3, hook).build().map(|trainer| (trainer, best))
+        };
+        let only_on_rank_0 = build(|step| Ok((rank() == 0).then_some(step as f64)))?.0;
+        assert_refused(
+            only_on_rank_0.run(9),
+            "after step 3 the SavedState \"best\" differs between rank 0 and ranks 1-2",
+        );
+        let from_own_batch = build(|_| Ok(Some((rank() / 2) as f64)))?.0;
+        assert_refused(from_own_batch.run(9), "differs between ranks 0-1 and rank 2");
+
+        let (trainer, best) = build(|step| {
+            let local = Tensor::new((step + rank() as u64) as f64, &device())?;
+            world().all_reduce(&local, Reduce::Sum)?.to_scalar().map(Some)
+        })?;
+        trainer.run(7)?;
+        assert_eq!(best.get(), 6.0 + 7.0 + 8.0);
+        Ok(())
+    });
+}
+
+#[test]
+fn equal_saved_states_pass_though_they_hold_a_nan_or_are_encoded_in_another_order() {
+    on_ranks(3, |_| {
+        let map = SavedState::new(std::collections::HashMap::<u32, u32>::from_iter((0..50).zip(1..)));
+        let trainer = scalar_trainer(&Params::new(Precision::F32, 0), |w, _| w.affine(1.0, 0.0))?;
+        let trainer = trainer.state("map", &map).state("nan", &SavedState::new(f64::NAN)).build()?;
+        trainer.run(2)?;
+        map.set(if rank() == 1 { Default::default() } else { map.get() });
+        assert_refused(trainer.step(), "after step 3 the SavedState \"map\" differs");
+        Ok(())
+    });
+}
+
+#[test]
 fn a_hook_whose_state_is_behind_a_pointer_does_not_overwrite_the_only_copy_of_a_model() {
     in_folder(1, |_, dir| {
         let (file, older) = (dir.join("best.safetensors"), dir.join("best.before-step-3.safetensors"));

@@ -7,6 +7,11 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+use candle_core::{Device, Tensor};
+use rankbook_collective::Reduce;
+use rankbook_events::RankSet;
+
+use crate::core::Group;
 use crate::train::TrainerMetadata;
 use crate::{Result, refuse};
 
@@ -17,6 +22,9 @@ pub(crate) trait SavedValue {
     fn encode(&self) -> Result<Vec<u8>>;
     /// Returns a function that sets the decoded value, so that all values can be checked before any is changed.
     fn decode(&self, bytes: &[u8]) -> Option<Box<dyn FnOnce() + '_>>;
+    /// How often the user has set the value.
+    fn set_count(&self) -> u64;
+    fn are_equal(&self, a: &[u8], b: &[u8]) -> bool;
 }
 
 /// The memory in which a boxed closure keeps its captured variables. The box must outlive this.
@@ -57,6 +65,8 @@ impl Captures {
 #[derive(Default)]
 pub(crate) struct ClosureState {
     pub(crate) saved: BTreeMap<String, Box<dyn SavedValue>>,
+    /// The sum of their set counts when the saved values were last found equal on all ranks.
+    compared_at: Option<u64>,
     watched: Vec<Captures>,
     /// Whether a closure has yet to be called for the first time.
     has_new: bool,
@@ -89,6 +99,30 @@ impl ClosureState {
 
     pub(crate) fn encode(&self) -> Result<BTreeMap<String, Vec<u8>>> {
         self.saved.iter().map(|(name, state)| Ok((name.clone(), state.encode()?))).collect()
+    }
+
+    /// Fails if a saved value differs between the ranks, since a checkpoint or a survivor has only one rank's.
+    #[track_caller]
+    pub(crate) fn check_replicated(&mut self, world: &Group, step: u64) -> Result<()> {
+        let set_count = Some(self.saved.values().map(|state| state.set_count()).sum());
+        let is_new = Tensor::new(u8::from(set_count != self.compared_at), &Device::Cpu)?;
+        if world.all_reduce(&is_new, Reduce::Max)?.to_scalar::<u8>()? == 0 {
+            return Ok(());
+        }
+        for (name, state) in &self.saved {
+            let all = world.gather_objects(&state.encode()?)?;
+            let groups = RankSet::group(all.iter().map(|bytes| state.are_equal(&all[0], bytes)).enumerate());
+            if let [(some, _), (others, _)] = &groups[..] {
+                refuse!(
+                    "after step {step} the SavedState {name:?} differs between {some} and {others}, but only one value \
+                     can be saved\n\
+                     help: set it on every rank, outside any `if rank() == 0`, and combine a value that comes from \
+                     this rank's batch with world().all_reduce first"
+                );
+            }
+        }
+        self.compared_at = set_count;
+        Ok(())
     }
 
     pub(crate) fn check_compatible(&self, metadata: &TrainerMetadata) -> Result<()> {
