@@ -23,6 +23,12 @@ fn quickstart_cells() -> Vec<String> {
     code.map(|cell| serde_json::from_value::<Vec<String>>(cell["source"].clone()).unwrap().concat()).collect()
 }
 
+/// The quickstart as one cell, which takes 300 steps in f32.
+fn short_quickstart() -> String {
+    let quickstart = quickstart_cells()[1..].join("\n").replace("\nparams\n", "\n");
+    quickstart.replace("F16", "F32").replace(":step 8", "trainer.run(8)?;").replace("1992", "292")
+}
+
 /// A rankbook whose version differs, made by changing that text in a copy of this one.
 fn write_other_version(path: &Path) {
     let (mut program, version) =
@@ -60,7 +66,7 @@ fn every_failure_and_recovery_is_the_same_over_mpi() {
 }
 
 #[test]
-fn a_rank_under_mpich_outlives_another() {
+fn training_under_mpich_outlives_a_rank_and_gives_the_weights_of_shared_memory() {
     let mpiexec = std::env::var("RANKBOOK_TEST_MPICH").unwrap_or("mpiexec.hydra".to_owned());
     let isolated = ["sh", "-c", "ip link set lo up && exec \"$@\"", "sh"];
     if skips_without("MPICH, ip, and user namespaces", unshare().args(isolated).args([&mpiexec, "--version"])) {
@@ -69,17 +75,25 @@ fn a_rank_under_mpich_outlives_another() {
     // Builds the runtime while there is a network.
     warm_build_folder();
     let sandbox = Sandbox::new();
-    let launch = format!(":ranks 2 --launcher \"'{mpiexec}' -n 2\"\nworld().barrier()?;");
-    sandbox.write_notebook("n.ipynb", &[&launch, "if rank() == 1 { std::process::abort(); }\nworld().barrier()?;"]);
+    let finish = "trainer.run(50)?; println!(\"weights {} {:?}\", trainer.steps(), params.checksum()?);";
+    let cells = [
+        &format!(":ranks 2\n{}\n{finish}", short_quickstart()),
+        &format!(":ranks 2 --launcher \"'{mpiexec}' -n 2\"\n{}", short_quickstart()),
+        "if rank() == 1 { std::process::abort(); }\nworld().barrier()?;",
+        &format!(":recover\n{finish}"),
+    ];
+    sandbox.write_notebook("n.ipynb", &cells);
     let mut command = unshare();
-    command.args(isolated).args([RANKBOOK, "run", "n.ipynb", "--store", "store"]).current_dir(sandbox.path(""));
-    command.envs([("CARGO_NET_OFFLINE", "true"), ("CUDA_VISIBLE_DEVICES", "")]);
+    command.args(isolated).args([RANKBOOK, "run", "n.ipynb", "--allow-errors", "--store", "store"]);
+    command.envs([("CARGO_NET_OFFLINE", "true"), ("CUDA_VISIBLE_DEVICES", "")]).current_dir(sandbox.path(""));
 
     let (_, stdout, stderr) = parts(command.output().unwrap());
 
     for expected in ["Started 2 ranks on the CPU, over MPI", "was killed by SIGABRT", "rank 0 waited in barrier"] {
         assert_has(&format!("{stdout}{stderr}"), expected);
     }
+    let weights: Vec<_> = stdout.lines().filter(|line| line.starts_with("weights 350 ")).collect();
+    assert!(weights.len() == 2 && weights[0] == weights[1], "{stdout}{stderr}");
 }
 
 /// One kernel serves every scenario, in this order.
@@ -95,9 +109,7 @@ fn ranks_on_two_hosts() {
     write_other_version(&sandbox.path("other-version"));
     std::fs::write(sandbox.path("as-other"), "shift\nexec ./other-version \"$@\"\n").unwrap();
 
-    let quickstart = quickstart_cells()[1..].join("\n").replace("\nparams\n", "\n");
-    let in_f32 = quickstart.replace("F16", "F32").replace(":step 8", "trainer.run(8)?;").replace("1992", "292")
-        + "\nparams.checksum()?";
+    let in_f32 = short_quickstart() + "\nparams.checksum()?";
     let mut cells = vec![format!(":ranks 2\n{in_f32}"), format!("{LAUNCH}\n{in_f32}")];
     cells.extend(quickstart_cells().into_iter().skip(1));
     let first_fault = cells.len();
