@@ -4,7 +4,7 @@ use candle_core::DType;
 use candle_core::hooks::{HOOKS, Hooks};
 
 use crate::core::sharded_weights::SHARDS;
-use crate::core::{Context, Group};
+use crate::core::{Context, Group, rank};
 use crate::core::{
     forward_context, fused, profiler, random, saved_tensors, stock_gradients, user_calls, weight_version,
 };
@@ -41,8 +41,10 @@ pub(crate) fn install() {
         after_matmul: nn::add_lora,
         read: before_read,
         random: |is_normal, shape, dtype| {
-            let draw = |(seed, number)| random::draw_for_candle(seed, number, is_normal, shape, dtype);
-            journal::next_draw().map(draw).transpose()
+            // A cell's own numbers differ each time that it is run, but its replay draws the same ones again.
+            let of_cell = || journal::next_draw().map(|(seed, number)| (seed, vec![rank() as u64, number]));
+            let key = random::trainer_key_for_candle()?.or_else(of_cell);
+            key.map(|(seed, key)| random::draw_for_candle(seed, &key, is_normal, shape, dtype)).transpose()
         },
         staged: forward_context::staged,
         stage: |buffer, value| {

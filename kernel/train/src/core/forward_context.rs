@@ -152,8 +152,7 @@ pub(crate) fn try_is_training(operation: &str) -> Result<bool> {
         refuse!(
             "{operation} was called during a step, but on another thread than the step's, where it has neither the \
              step's mode nor its random numbers\n\
-             help: call it on the thread that runs the loss, or inside inference(..) if it is no part of training\n\
-             help: a loader's transform takes its random numbers from the Random that it is given"
+             help: call it on the thread that runs the loss, or inside inference(..) if it is no part of training"
         );
     }
     Ok(is_training == Some(true))
@@ -171,6 +170,11 @@ pub(super) fn next_random_key(operation: &str) -> Result<(u64, Vec<u64>)> {
         forward.draws += 1;
         (forward.seed, [&forward.random_key[..], &[forward.draws]].concat())
     }))
+}
+
+/// Returns whether this thread is in a step, a hook, an evaluation or a loader's transform.
+pub(super) fn has_random_key() -> bool {
+    FORWARD_CONTEXT.with_borrow(|forward| !forward.random_key.is_empty())
 }
 
 /// Returns the number of random draws: since the last batch during a step, and by all cells otherwise.

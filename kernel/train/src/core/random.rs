@@ -12,7 +12,7 @@ use twox_hash::XxHash64;
 
 use super::{device, rank};
 use crate::Result;
-use crate::core::forward_context;
+use crate::core::{ForwardScope, forward_context};
 
 /// Random numbers that are the same whenever the run is repeated or resumed.
 #[derive(Debug)]
@@ -40,6 +40,12 @@ impl Random {
     /// Returns a generator that gives the same numbers again, from the first.
     pub(crate) fn restarted(&self) -> Self {
         Self(ChaCha8Rng::from_seed(self.key()))
+    }
+
+    /// Enters training mode, in which all draws on this thread depend on this generator's key alone.
+    pub(crate) fn scope(&self) -> ForwardScope {
+        let [seed, position, ..] = bytemuck::cast::<_, [u64; 4]>(self.key());
+        ForwardScope::enter(true, seed, vec![position])
     }
 
     pub(crate) fn fill(&mut self, bits: &mut [u32]) {
@@ -97,10 +103,20 @@ pub(crate) fn draw_uniform(operation: &str, shape: Shape, device: &Device) -> Re
     Tensor::from_iter((0..shape.elem_count()).map(|_| random.uniform()), device)?.reshape(shape)
 }
 
-/// Implements candle's hook for `Tensor::rand` and `Tensor::randn` in a cell's own code. The numbers differ between
-/// ranks and between runs of the cell, but a replay draws the same ones again.
-pub(crate) fn draw_for_candle(seed: u64, number: u64, is_normal: bool, shape: &Shape, dtype: DType) -> Result<Tensor> {
-    let mut generator = keyed_rng(seed, "candle", &[rank() as u64, number]);
+/// Returns the seed and the key for a draw by candle, if a trainer is running the code that makes it.
+pub(crate) fn trainer_key_for_candle() -> Result<Option<(u64, Vec<u64>)>> {
+    if !forward_context::has_random_key() {
+        return Ok(None);
+    }
+    let (seed, mut key) = forward_context::next_random_key("Tensor::rand")?;
+    // In training the key tells the ranks apart already, and `:inspect` may lend it to another rank.
+    key.extend((!forward_context::is_training()).then(|| rank() as u64));
+    Ok(Some((seed, key)))
+}
+
+/// Implements candle's hook for `Tensor::rand`, `Tensor::randn` and their `_like` forms.
+pub(crate) fn draw_for_candle(seed: u64, key: &[u64], is_normal: bool, shape: &Shape, dtype: DType) -> Result<Tensor> {
+    let mut generator = keyed_rng(seed, "candle", key);
     // Using no more digits than the type has keeps a uniform number from being rounded up to 1.
     let digits = match dtype {
         DType::F64 => f64::MANTISSA_DIGITS,

@@ -84,7 +84,11 @@ pub(super) fn transformed(
     random: impl Fn(usize, usize) -> Option<Random>,
 ) -> Result<Dataset> {
     for (index, (column, change)) in loader.transforms.iter().enumerate() {
-        let changed = (0..data.len()).map(|row| change(&data[column].get(row)?, random(index, row).as_mut()));
+        let changed = (0..data.len()).map(|row| {
+            let mut random = random(index, row);
+            let _other_draws = random.as_ref().map(Random::scope);
+            change(&data[column].get(row)?, random.as_mut())
+        });
         let rows = changed.collect::<Result<Vec<_>>>()?;
         if let Some(other) = rows.iter().find(|row| row.dims() != rows[0].dims()) {
             refuse!(

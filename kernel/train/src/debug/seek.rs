@@ -152,8 +152,8 @@ fn repeat_step(debugger: &Debugger, world: &Group, from: u64) -> CommandResult<b
         (0..by_rank.len()).filter(|&rank| by_rank[rank].as_ref().is_some_and(|it| it.0 == *is_norm)).collect();
     Err(CommandError::Refused(format!(
         "step {step} does not repeat on {ranks}: {evidence}. Nothing has changed.\n\
-             help: the loss may keep state, read something that has changed, or draw with Tensor::rand; use \
-             rand_uniform and rand_normal\n\
+             help: the loss may keep state, read something that has changed, or draw numbers that the run's \
+             seed does not decide; use rand_uniform and rand_normal\n\
              help: `:rewind {}` still works",
         (step - 1).max(from)
     )))

@@ -85,6 +85,28 @@ fn a_schedule_that_has_ended_is_an_error_unless_it_has_a_floor() {
     });
 }
 
+/// The result is linear in the input and in the weight, so a gradient times a direction is the result for that direction.
+#[test]
+fn a_transposed_convolution_has_the_right_gradients() {
+    on_ranks(1, |_| {
+        for (size, padding, output_padding, stride) in [(4, 1, 0, 2), (3, 1, 1, 2), (3, 0, 0, 1), (2, 0, 2, 3)] {
+            let score = |x: &Tensor, w: &Tensor| {
+                let y = x.conv_transpose2d(w, padding, output_padding, stride, 1)?;
+                (wavy(y.dims(), 5)? * y)?.sum_all()
+            };
+            let operands =
+                |seed| Ok::<_, candle_core::Error>([wavy(&[2, 3, 4, 5], seed)?, wavy(&[3, 2, size, size], seed + 1)?]);
+            let [x, w] = operands(0)?.map(|it| candle_core::Var::from_tensor(&it).unwrap());
+            let ([dx, dw], gradients) = (operands(2)?, score(&x, &w)?.backward()?);
+            for (of, direction, expected) in [(&x, &dx, score(&dx, &w)?), (&w, &dw, score(&x, &dw)?)] {
+                let found = (gradients.get(of).unwrap() * direction)?.sum_all()?;
+                assert_close(&values(&found), &values(&expected), 1e-3);
+            }
+        }
+        Ok(())
+    });
+}
+
 #[test]
 fn dropout_on_another_thread_is_an_error() {
     on_ranks(1, |_| {

@@ -31,6 +31,7 @@ mod patches;
 mod preprocessor;
 mod pretrained;
 mod profile;
+mod randomness;
 mod readers;
 mod recovery;
 mod resuming;

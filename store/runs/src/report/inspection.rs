@@ -163,7 +163,7 @@ fn verdict(it: &Inspection) -> String {
         }
         Verdict::Device => "One device is at fault, or else code that depends on rank().",
         Verdict::Unknown => {
-            "The cause is not known. The loss may keep state or draw with Tensor::rand, \
+            "The cause is not known. The loss may keep state or draw unseeded random numbers, \
              or a device may have erred once."
         }
     };

@@ -184,6 +184,11 @@ fn candles_own_random_numbers_differ_between_ranks() {
 }
 
 #[test]
+fn candles_draws_follow_the_seed_in_training() {
+    randomness::assert_all_differ(&on_gpus(2, randomness::repeatable_draws));
+}
+
+#[test]
 fn the_pool_keeps_freed_memory() {
     on_a_gpu(|| {
         assert_eq!(crate::core::gpu::Gpu::of(&device())?.pool.as_ref().unwrap().release_threshold().unwrap(), u64::MAX);
