@@ -189,8 +189,9 @@ pub fn set_draws(draws: u64) {
 
 /// Keeps a value until the step or the evaluated batch ends. Outside those it is dropped.
 pub(crate) fn keep_alive(value: Arc<dyn Any + Send + Sync>) {
-    FORWARD_CONTEXT
-        .with_borrow_mut(|forward| forward.kept_alive.extend((!forward.random_key.is_empty()).then_some(value)));
+    if has_random_key() {
+        FORWARD_CONTEXT.with_borrow_mut(|forward| forward.kept_alive.push(value));
+    }
 }
 
 pub(crate) fn note_unshifted_labels(labels: &Tensor) {

@@ -1,7 +1,5 @@
 //! The conditions at which `:break` stops training. They apply to whichever trainer takes a step.
 
-use candle_core::{Device, Tensor};
-use rankbook_collective::Reduce;
 use rankbook_events::{Break, RankSet, series};
 
 use super::{DebugControls, Debugger};
@@ -76,8 +74,7 @@ pub(super) fn triggered_break(debugger: &Debugger, outcome: &StepOutcome) -> Res
     let spike = all.iter().position(|it| *it == Break::Spike).filter(|_| debugger.timeline.borrow().is_spike(step));
     let triggered = spike.map(|index| (index, outcome.loss)).or(triggered);
     let world = debugger.trainer.world(":break");
-    let any = world.all_reduce(&Tensor::new(&[u8::from(triggered.is_some())], &Device::Cpu)?, Reduce::Max)?;
-    if any.to_vec1::<u8>()? == [0] {
+    if !world.any(triggered.is_some())? {
         return Ok(None);
     }
     let by_rank = world.gather_objects(&triggered)?;

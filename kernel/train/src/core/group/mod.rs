@@ -188,6 +188,12 @@ impl Group {
         Ok(rows)
     }
 
+    /// Returns whether `flag` is true on any rank.
+    #[track_caller]
+    pub(crate) fn any(&self, flag: bool) -> Result<bool> {
+        Ok(self.all_reduce(&Tensor::new(&[u8::from(flag)], &Device::Cpu)?, Reduce::Max)?.to_vec1::<u8>()? == [1])
+    }
+
     /// Returns every rank's value, like PyTorch's `all_gather_object`.
     #[track_caller]
     pub(crate) fn gather_objects<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {

@@ -7,8 +7,6 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use candle_core::{Device, Tensor};
-use rankbook_collective::Reduce;
 use rankbook_events::RankSet;
 
 use crate::core::Group;
@@ -105,8 +103,7 @@ impl ClosureState {
     #[track_caller]
     pub(crate) fn check_replicated(&mut self, world: &Group, step: u64) -> Result<()> {
         let set_count = Some(self.saved.values().map(|state| state.set_count()).sum());
-        let is_new = Tensor::new(u8::from(set_count != self.compared_at), &Device::Cpu)?;
-        if world.all_reduce(&is_new, Reduce::Max)?.to_scalar::<u8>()? == 0 {
+        if !world.any(set_count != self.compared_at)? {
             return Ok(());
         }
         for (name, state) in &self.saved {
